@@ -1,0 +1,22 @@
+"""Logits for a chunk of rows at a time, with the results concatenated at the end."""
+
+import torch
+from torch import Tensor
+
+from .contract import Outputs, require_positive, resolve_k
+from .head import Head
+from .scoring import CHUNK_ROWS, score, spans
+
+
+def chunked(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, *, chunk_rows: int = CHUNK_ROWS
+) -> Outputs:
+    require_positive("chunk_rows", chunk_rows)
+    k = resolve_k(k, head.vocab)
+    results = []
+    for chunk in spans(len(hidden), chunk_rows):
+        logits = head.logits(hidden[chunk])  # [chunk_rows, vocab]
+        results.append(score(logits, token_ids[chunk], k))
+        del logits  # or two chunks' logits are alive during the next projection
+    ids, logprobs, ranks = zip(*results, strict=True)
+    return torch.cat(ids).int(), torch.cat(logprobs), torch.cat(ranks)

@@ -1,0 +1,68 @@
+"""What a variant takes and returns, and the checks on it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .head import Head, describe, is_integer
+
+Outputs = tuple[Tensor, Tensor, Tensor]  # ids, logprobs, ranks
+Variant = Callable[..., Outputs]
+
+
+def resolve_k(k: int, vocab: int) -> int:
+    """The number of top tokens that `k` asks for."""
+    if not is_integer(k) or not -1 <= k <= vocab:
+        raise ValueError(
+            f"k is {k!r}; it must be a whole number from 0 to the vocab, {vocab}, or -1 for all"
+        )
+    return vocab if k == -1 else int(k)
+
+
+def require_positive(name: str, value: int) -> None:
+    if not is_integer(value) or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1")
+
+
+def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
+    width = head.weight.shape[1]
+    if not isinstance(hidden, Tensor) or hidden.dim() < 1 or hidden.shape[-1] != width:
+        raise ValueError(
+            f"hidden must be a tensor [..., {width}] to match the weight's "
+            f"{describe(head.weight)}, not {describe(hidden)}"
+        )
+    head.require_alike("hidden", hidden)
+    if not isinstance(token_ids, Tensor) or token_ids.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"token_ids must be a tensor {list(hidden.shape[:-1])}, one id for each row of "
+            f"hidden, not {describe(token_ids)}"
+        )
+    if token_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"token_ids is {token_ids.dtype}; cast it to int64 or int32")
+    if token_ids.device != hidden.device:
+        raise ValueError(
+            f"token_ids is on {token_ids.device} but hidden is on {hidden.device}; "
+            "move one with .to(...)"
+        )
+
+
+def check_tokens(token_ids: Tensor, vocab: int) -> None:
+    if token_ids.is_meta:
+        return
+    outside = (token_ids < 0) | (token_ids >= vocab)
+    if outside.any():
+        row = int(outside.nonzero()[0])
+        token = int(token_ids[row])
+        hint = f"; pass ignore_index={token} to leave such rows out" if token < 0 else ""
+        raise ValueError(
+            f"row {row} scores token {token}, outside the vocab of 0 to {vocab - 1}{hint}"
+        )
+
+
+def allocate_outputs(rows: int, k: int, device: torch.device) -> Outputs:
+    return (
+        torch.empty(rows, k + 1, dtype=torch.int32, device=device),
+        torch.empty(rows, k + 1, dtype=torch.float32, device=device),
+        torch.empty(rows, dtype=torch.int64, device=device),
+    )

@@ -1,0 +1,1 @@
+"""`fused` on CPU: numba kernels over explicit vectors."""

@@ -1,0 +1,144 @@
+"""Score blocks of rows, with the vocabulary split between threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..contract import Outputs
+from ..head import Head
+from ..scoring import spans
+from . import kernels
+from .buffers import PRODUCT_TOKENS, Buffers
+from .layout import BFLOAT16, DOT_ROWS, FLOAT16, FLOAT32, Block, Layer, Matrix, Selection, Share
+from .native_half import use_one_thread
+
+_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_ABSENT = Matrix(0, 0, 0, FLOAT32)
+
+
+def score_blocks(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, buffers: Buffers, outputs: Outputs
+) -> None:
+    # Threads of the call's own: callers on several threads share nothing, and a fork is safe.
+    with ThreadPoolExecutor(buffers.threads) as pool:
+        scorer = _Scorer(head, k, buffers, pool)
+        ids, logprobs, ranks = (output.numpy() for output in outputs)
+        for part in spans(len(hidden), buffers.rows):
+            ids[part, 0] = token_ids.numpy()[part]
+            scorer.score(hidden[part], ids[part], logprobs[part], ranks[part])
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    size = tensor.element_size()
+    steps = tensor.stride(0) * size, tensor.stride(-1) * size
+    return Matrix(tensor.data_ptr(), *steps, _KINDS[tensor.dtype])
+
+
+class _Scorer:
+    """One call's state. It fills and merges with numpy, so torch's thread pool stays asleep."""
+
+    def __init__(self, head: Head, k: int, buffers: Buffers, pool: ThreadPoolExecutor) -> None:
+        self.head, self.k, self.buffers, self.pool = head, k, buffers, pool
+        self.by_torch = buffers.products.numel() > 0
+        bias = _ABSENT if head.bias is None else _matrix(head.bias)
+        self.layer = Layer(
+            _matrix(head.weight),
+            bias,
+            head.weight.shape[1],
+            float(head.softcap or 0),
+            float(head.scale),
+        )
+        # Lanes and tokens past the end are computed and ignored. Left as they were allocated,
+        # they could hold denormals, which are slow.
+        for buffer in (buffers.staging, buffers.tile, buffers.scored):
+            buffer.numpy().fill(0)
+        capacity = buffers.candidates.shape[1] // buffers.threads
+        per_thread = [getattr(buffers, name).numpy() for name in Share._fields[:-1]]
+        candidates = buffers.candidates.numpy().reshape(-1)
+        self.shares = [
+            Share._make([*(array[thread] for array in per_thread), candidates[thread * capacity :]])
+            for thread in range(buffers.threads)
+        ]
+        self.selection = Selection(k, capacity, buffers.candidates.shape[1])
+
+    def score(
+        self, hidden: Tensor, ids: np.ndarray, logprobs: np.ndarray, ranks: np.ndarray
+    ) -> None:
+        buffers, rows = self.buffers, len(hidden)
+        by_dot = rows <= DOT_ROWS and self.head.weight.stride(1) == 1
+        block = Block(
+            rows, by_dot, buffers.hidden.numpy(), buffers.tokens.numpy(), buffers.scored.numpy()
+        )
+        block.tokens[:rows] = ids[:, 0]
+        kernels.prepare(self.layer, _matrix(hidden), block, self.shares[0])
+        # At k = vocab the logits wait in the output that they will be sorted into.
+        in_place = self.k == self.head.vocab
+        dense = logprobs if in_place else buffers.dense.numpy()
+        self._on_threads(lambda thread: self._scan(thread, hidden, block, dense, int(in_place)))
+
+        ranks[:] = buffers.ranks.numpy()[:, :rows].sum(0)
+        normaliser = self._merge_normalisers(rows)
+        with np.errstate(all="ignore"):
+            logprobs[:, 0] = (block.scored[:rows] - normaliser[:, 0]) - normaliser[:, 1]
+
+        def sort(thread: int) -> None:
+            part = slice(*self._part(rows, thread))
+            kind, scratch = self.layer.weight.kind, buffers.sort_scratch.numpy()[thread]
+            results = normaliser[part], ids[part], logprobs[part]
+            kernels.write_sorted(dense[part], int(in_place), kind, scratch, *results)
+
+        if buffers.sorts:
+            self._on_threads(sort)
+        elif self.k:
+            keys = buffers.candidates.numpy()[:rows]
+            kernels.gather_candidates(keys, buffers.filled.numpy(), self.k)
+            keys[:, : self.k].sort()
+            kernels.write_candidates(keys, normaliser, ids, logprobs)
+
+    def _scan(
+        self, thread: int, hidden: Tensor, block: Block, dense: np.ndarray, dense_start: int
+    ) -> None:
+        share = self.shares[thread]
+        share.maximum.fill(kernels.LOWEST)
+        share.threshold.fill(np.nan)
+        for running in (share.total, share.ranks, share.filled):
+            running.fill(0)
+        start, stop = self._part(self.head.vocab, thread)
+        keep = self.selection, dense, dense_start
+        if not self.by_torch:
+            kernels.scan(self.layer, block, share, start, stop, _ABSENT, *keep)
+            return
+        use_one_thread()
+        with torch.inference_mode():
+            for first in range(start, stop, PRODUCT_TOKENS):
+                last = min(first + PRODUCT_TOKENS, stop)
+                products = self.buffers.products[thread, : (last - first) * block.rows]
+                products = products.view(last - first, block.rows)
+                torch.mm(self.head.weight[first:last], hidden.T, out=products)
+                kernels.scan(self.layer, block, share, first, last, _matrix(products), *keep)
+
+    def _merge_normalisers(self, rows: int) -> np.ndarray:
+        normaliser = self.buffers.normaliser.numpy()[:rows]
+        maxima = self.buffers.maximum.numpy()[:, :rows]
+        normaliser[:, 0] = maxima.max(0)
+        with np.errstate(all="ignore"):  # a row that holds NaN or +inf comes out as NaN
+            totals = self.buffers.total.numpy()[:, :rows] * np.exp(maxima - normaliser[:, 0])
+            normaliser[:, 1] = np.log(totals.sum(0))
+        normaliser[maxima.max(0) == kernels.LOWEST, 1] = np.nan  # and so does one of only -inf
+        return normaliser
+
+    def _part(self, count: int, thread: int) -> tuple[int, int]:
+        threads = self.buffers.threads
+        return count * thread // threads, count * (thread + 1) // threads
+
+    def _on_threads(self, work: Callable[[int], None]) -> None:
+        # The caller takes a share too, unless that would change its own torch thread count.
+        own = 0 if self.by_torch else 1
+        futures = [self.pool.submit(work, thread) for thread in range(own, self.buffers.threads)]
+        if own:
+            work(0)
+        for future in futures:
+            future.result()

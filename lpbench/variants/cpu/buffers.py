@@ -1,0 +1,79 @@
+"""The route that a call takes on CPU, and the memory for it. All of it comes from torch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..head import Head
+from .layout import DEPTH, LANES, RADIX_BITS, TILE_TOKENS
+
+BLOCK_ROWS = 256  # enough arithmetic to hide reading the weights once a block
+THREAD_TOKENS = 1024  # fewer are not worth a thread's start
+CANDIDATE_BYTES = 16 * 2**20  # a thread
+DENSE_BYTES = 40 * 2**20
+PRODUCT_TOKENS = 16 * TILE_TOKENS  # a call to torch.mm: long enough to hide its overhead
+SORT_SHARE = 16  # once k is this share of the vocab, sorting all of it beats selecting
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Those with a dimension of threads give each thread one entry."""
+
+    rows: int  # in a block
+    threads: int
+    sorts: bool
+    hidden: Tensor
+    tokens: Tensor
+    scored: Tensor
+    normaliser: Tensor  # [row, (maximum, log of the total)]
+    staging: Tensor
+    tile: Tensor
+    maximum: Tensor
+    total: Tensor
+    ranks: Tensor
+    threshold: Tensor
+    filled: Tensor
+    candidates: Tensor  # [row, thread x capacity]
+    dense: Tensor  # [row, vocab]; empty if nothing is sorted, or the outputs have room
+    sort_scratch: Tensor
+    products: Tensor  # empty unless torch multiplies
+
+
+def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool) -> Buffers:
+    vocab, width = head.vocab, head.weight.shape[1]
+    threads = max(1, min(torch.get_num_threads(), vocab // THREAD_TOKENS))
+    sorts = k * SORT_SHARE > vocab
+    capacity = k + max(k, 32) if k and not sorts else 0
+    most = BLOCK_ROWS
+    if capacity:
+        most = CANDIDATE_BYTES // (8 * capacity)
+    elif sorts and k < vocab:
+        most = DENSE_BYTES // (4 * vocab)
+    rows = min(rows, BLOCK_ROWS, max(LANES, most - most % LANES))
+    lanes = rows + -rows % LANES
+
+    def new(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=head.weight.device)
+
+    f32, f64, i64 = torch.float32, torch.float64, torch.int64
+    return Buffers(
+        rows=rows,
+        threads=threads,
+        sorts=sorts,
+        hidden=new(f32, lanes * (width + width % 2)),
+        tokens=new(i64, lanes),
+        scored=new(f32, lanes),
+        normaliser=new(f64, rows, 2),
+        staging=new(f32, threads, TILE_TOKENS * DEPTH),
+        tile=new(f32, threads, TILE_TOKENS * lanes),
+        maximum=new(f32, threads, lanes),
+        total=new(f64, threads, lanes),
+        ranks=new(i64, threads, lanes),
+        threshold=new(f32, threads, lanes),
+        filled=new(i64, threads, lanes),
+        candidates=new(i64, rows, threads * capacity),
+        dense=new(f32, rows if sorts and k < vocab else 0, vocab),
+        sort_scratch=new(i64, threads, 2 * vocab + 3 * 2**RADIX_BITS if sorts else 0),
+        products=new(head.weight.dtype, threads, PRODUCT_TOKENS * rows if by_torch else 0),
+    )

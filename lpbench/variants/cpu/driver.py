@@ -1,0 +1,22 @@
+"""The entry to `fused` on CPU."""
+
+from torch import Tensor
+
+from ..contract import Outputs, allocate_outputs, check_tokens
+from ..head import Head
+from .buffers import allocate_buffers
+from .native_half import torch_multiplies
+
+
+def fused_cpu(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+    """On `meta` tensors it only allocates, which is how its CPU peak is predicted."""
+    check_tokens(token_ids, head.vocab)
+    rows = len(hidden)
+    outputs = allocate_outputs(rows, k, hidden.device)
+    if rows:
+        buffers = allocate_buffers(rows, head, k, torch_multiplies(hidden.dtype, rows))
+        if not hidden.is_meta:
+            from .blocks import score_blocks  # imports numba, which the other variants never need
+
+            score_blocks(hidden.detach(), head, token_ids, k, buffers, outputs)
+    return outputs

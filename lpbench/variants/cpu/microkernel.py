@@ -1,0 +1,79 @@
+"""The innermost matrix product, with its sums held in registers."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from .layout import DEPTH, LANES, TILE_TOKENS
+from .vectors import (
+    FLOATS,
+    HAS_AVX512,
+    I64,
+    Builder,
+    Value,
+    array,
+    integer,
+    load,
+    multiply_add,
+    prefetch,
+    primitive,
+    save,
+    splat,
+)
+
+# Sums fill 12 of AVX2's 16 registers, or 24 of the 32 that AVX-512 and NEON have.
+STRIP_TOKENS = 12 if HAS_AVX512 else 6
+STRIP_PANELS = 2 if HAS_AVX512 else 1
+UNROLL = 2
+
+
+def _strip_product(panels: int) -> Any:
+    """`tile += staging @ hidden` for `STRIP_TOKENS` tokens and `panels` panels of rows.
+
+    Every sum takes the hidden values in one order, so a logit does not depend on the tiling.
+    Meanwhile it prefetches from `ahead` on, `pace` bytes a step, so that the next tile's weights
+    arrive behind the arithmetic.
+    """
+
+    @primitive(types.void(array, array, array, integer, integer, integer, integer))
+    def product(
+        b: Builder,
+        tile: Value,
+        staging: Value,
+        hidden: Value,
+        panel_step: Value,
+        depth: Value,
+        ahead: Value,
+        pace: Value,
+    ) -> None:
+        places = {
+            (panel, token): I64((panel * TILE_TOKENS + token) * LANES)
+            for panel in range(panels)
+            for token in range(STRIP_TOKENS)
+        }
+        sums = {key: cgutils.alloca_once(b, FLOATS) for key in places}
+        for total in sums.values():
+            b.store(FLOATS(None), total)  # summing each stretch apart loses less to rounding
+        with cgutils.for_range(b, b.sdiv(depth, I64(UNROLL))) as loop:
+            prefetch(b, b.add(ahead, b.mul(loop.index, pace)))
+            for step in range(UNROLL):
+                column = b.add(b.mul(loop.index, I64(UNROLL)), I64(step))
+                start = b.mul(column, I64(LANES))
+                rows = [
+                    load(b, hidden, b.add(start, b.mul(panel_step, I64(panel))))
+                    for panel in range(panels)
+                ]
+                for token in range(STRIP_TOKENS):
+                    weight = splat(b, b.load(b.gep(staging, [b.add(column, I64(token * DEPTH))])))
+                    for panel in range(panels):
+                        total = sums[panel, token]
+                        b.store(multiply_add(b, weight, rows[panel], b.load(total)), total)
+        for key, place in places.items():
+            save(b, tile, place, b.fadd(load(b, tile, place), b.load(sums[key])))
+
+    return product
+
+
+wide_product = _strip_product(STRIP_PANELS)
+narrow_product = _strip_product(1)

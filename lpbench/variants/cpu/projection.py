@@ -1,0 +1,146 @@
+"""From weights to a tile of logits. A vector holds one token's logit for a panel of rows."""
+
+from .arithmetic import item_bytes, read, read_one, rounded, tanh
+from .compiling import helper
+from .layout import DEPTH, FLOAT32, LANES, TILE_TOKENS, Block, Floats, Layer, Matrix, Share
+from .microkernel import STRIP_PANELS, STRIP_TOKENS, UNROLL, narrow_product, wide_product
+from .vectors import Vector, lane, load, multiply_add, prefetch, save, splat
+
+PANEL = TILE_TOKENS * LANES  # floats that one panel takes in a tile
+
+
+@helper
+def padded(width: int) -> int:
+    return (width + UNROLL - 1) // UNROLL * UNROLL
+
+
+@helper
+def element(matrix: Matrix, row: int, column: int) -> float:
+    address = matrix.address + row * matrix.row_step + column * matrix.column_step
+    return lane(read_one(address, matrix.kind), 0)
+
+
+@helper
+def widen(matrix: Matrix, row: int, column: int, count: int, out: Floats) -> None:
+    """Copy part of a row to float32."""
+    step = matrix.column_step
+    whole = count - count % LANES if step == item_bytes(matrix.kind) else 0
+    address = matrix.address + row * matrix.row_step + column * step
+    for i in range(0, whole, LANES):
+        save(out, i, read(address + i * step, matrix.kind))
+    for i in range(whole, count):
+        out[i] = element(matrix, row, column + i)
+
+
+@helper
+def pack_hidden(hidden: Matrix, width: int, block: Block) -> None:
+    """Lay the block's rows out for the products. Rows and columns of padding are zero."""
+    if block.by_dot:
+        for row in range(block.rows):
+            widen(hidden, row, 0, width, block.hidden[row * width :])
+        return
+    depth = padded(width)
+    for row in range((block.rows + LANES - 1) // LANES * LANES):
+        start = row // LANES * depth * LANES + row % LANES
+        for column in range(depth):
+            inside = row < block.rows and column < width
+            block.hidden[start + column * LANES] = element(hidden, row, column) if inside else 0
+
+
+@helper
+def _by_panels(
+    layer: Layer, block: Block, share: Share, first: int, count: int, low: int, high: int
+) -> None:
+    weight, depth = layer.weight, padded(layer.width)
+    for panel in range(low, high):
+        for token in range(count + -count % STRIP_TOKENS):
+            save(share.tile, panel * PANEL + token * LANES, splat(0.0))
+    ahead = weight.address + (first + count) * weight.row_step
+    groups = (high - low + STRIP_PANELS - 1) // STRIP_PANELS
+    pace = (UNROLL * STRIP_TOKENS * item_bytes(weight.kind) + groups - 1) // groups
+    for column in range(0, layer.width, DEPTH):
+        columns = min(DEPTH, layer.width - column)
+        steps = padded(columns)
+        for token in range(count):
+            staged = share.staging[token * DEPTH :]
+            staged[steps - 1] = 0
+            widen(weight, first + token, column, columns, staged)
+        for panel in range(low, high, STRIP_PANELS):
+            hidden = block.hidden[(panel * depth + column) * LANES :]
+            for token in range(0, count, STRIP_TOKENS):
+                tile = share.tile[panel * PANEL + token * LANES :]
+                staged = share.staging[token * DEPTH :]
+                if panel + STRIP_PANELS <= high:
+                    wide_product(tile, staged, hidden, depth * LANES, steps, ahead, pace)
+                else:
+                    narrow_product(tile, staged, hidden, 0, steps, ahead, pace)
+                ahead += pace * steps // UNROLL
+
+
+@helper
+def _finish_dot(sums: Vector, layer: Layer, hidden: Floats, token: int) -> float:
+    total = 0.0
+    for i in range(LANES):
+        total += lane(sums, i)
+    for column in range(layer.width - layer.width % LANES, layer.width):
+        total += hidden[column] * element(layer.weight, token, column)
+    return total
+
+
+@helper
+def _by_dots(layer: Layer, block: Block, share: Share, first: int, count: int) -> None:
+    """Read the weights once, in four streams, which is what keeps memory busy."""
+    weight, kind, step = layer.weight, layer.weight.kind, layer.weight.column_step
+    quarter = (count + 3) // 4
+    for t0 in range(quarter):
+        t1 = min(t0 + quarter, count - 1)
+        t2 = min(t1 + quarter, count - 1)
+        t3 = min(t2 + quarter, count - 1)
+        for token in (t0, t1, t2, t3):
+            save(share.tile, token * LANES, splat(0.0))
+        for row in range(block.rows):
+            hidden = block.hidden[row * layer.width :]
+            s0 = s1 = s2 = s3 = splat(0.0)
+            for column in range(0, layer.width - LANES + 1, LANES):
+                x = load(hidden, column)
+                at = weight.address + first * weight.row_step + column * step
+                for token in (t0, t1, t2, t3):
+                    prefetch(at + token * weight.row_step + 1024)
+                s0 = multiply_add(x, read(at + t0 * weight.row_step, kind), s0)
+                s1 = multiply_add(x, read(at + t1 * weight.row_step, kind), s1)
+                s2 = multiply_add(x, read(at + t2 * weight.row_step, kind), s2)
+                s3 = multiply_add(x, read(at + t3 * weight.row_step, kind), s3)
+            for token, sums in ((t0, s0), (t1, s1), (t2, s2), (t3, s3)):
+                share.tile[token * LANES + row] = _finish_dot(sums, layer, hidden, first + token)
+
+
+@helper
+def multiply(
+    layer: Layer, block: Block, share: Share, first: int, count: int, low: int, high: int
+) -> None:
+    """Fill panels `low` to `high` of the tile with the products for `count` tokens."""
+    if block.by_dot:
+        _by_dots(layer, block, share, first, count)
+    else:
+        _by_panels(layer, block, share, first, count, low, high)
+
+
+@helper
+def finish_logits(layer: Layer, logits: Floats, first: int, count: int) -> None:
+    """Apply the head's other steps to one panel, rounding as `Head.logits` does."""
+    kind, bias = layer.weight.kind, layer.bias
+    if kind != FLOAT32:
+        for at in range(0, count * LANES, LANES):
+            save(logits, at, rounded(load(logits, at), kind))
+    if bias.address:
+        for token in range(count):
+            offset = read_one(bias.address + (first + token) * bias.row_step, kind)
+            save(logits, token * LANES, rounded(load(logits, token * LANES) + offset, kind))
+    if layer.softcap:
+        cap = splat(layer.softcap)
+        for at in range(0, count * LANES, LANES):
+            squashed = rounded(tanh(rounded(load(logits, at) / cap, kind)), kind)
+            save(logits, at, rounded(squashed * cap, kind))
+    if layer.scale != 1:
+        for at in range(0, count * LANES, LANES):
+            save(logits, at, rounded(load(logits, at) * splat(layer.scale), kind))

@@ -1,0 +1,1 @@
+"""`fused` on CUDA: Triton kernels, and a bounded-memory route for large k."""

@@ -1,0 +1,78 @@
+"""The entry to `fused` on CUDA, and on any other device that is not the CPU."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from ..contract import Outputs, allocate_outputs
+from ..head import Head
+from ..scoring import score, spans, store
+from . import keys
+from .tiling import KERNEL_K, LAUNCH_ROWS, choose_tiling
+
+CHUNK_ELEMENTS = 2**26  # logits at a time on the blocked route: 441 rows at a vocab of 151,936
+BLOCK_ELEMENTS = 2**23  # logits ranked at a time: at up to 40 bytes each, 320 MiB
+SORT_SHARE = 4  # from this share of the vocab on, topk would sort most of the row anyway
+
+
+def route(device_type: str, vocab: int, k: int) -> str:
+    """Which of "triton", "blocked topk" and "blocked sort" serves a call."""
+    has_kernel = device_type == "meta" or (
+        device_type == "cuda" and importlib.util.find_spec("triton") is not None
+    )
+    if k <= KERNEL_K and has_kernel:
+        return "triton"
+    return "blocked sort" if k * SORT_SHARE > vocab else "blocked topk"
+
+
+def fused_cuda(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+    return run_route(route(hidden.device.type, head.vocab, k), hidden, head, token_ids, k)
+
+
+def run_route(name: str, hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+    outputs = allocate_outputs(len(hidden), k, hidden.device)
+    if not len(hidden):
+        return outputs
+    if name == "triton":
+        for part in spans(len(hidden), LAUNCH_ROWS):
+            store(outputs, part, _by_kernel(hidden[part], head, token_ids[part], k))
+        return outputs
+    select = _by_sort if name == "blocked sort" else _by_keys
+    for chunk in spans(len(hidden), max(1, CHUNK_ELEMENTS // head.vocab)):
+        logits = head.logits(hidden[chunk])
+        for block in spans(len(logits), max(1, BLOCK_ELEMENTS // head.vocab)):
+            rows = slice(chunk.start + block.start, chunk.start + block.stop)
+            store(outputs, rows, score(logits[block], token_ids[rows], k, select))
+        del logits
+    return outputs
+
+
+def _by_sort(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, ids = logits.sort(dim=1, descending=True, stable=True)
+    return values[:, :k], ids[:, :k]
+
+
+def _by_keys(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return keys.best(keys.pack(logits), k)
+
+
+def _by_kernel(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+    rows = len(hidden)
+    tiling = choose_tiling(rows, head.vocab, k, hidden.element_size())
+    ids = token_ids.long().contiguous()[:, None]
+    values = hidden.new_empty(rows, 1, dtype=torch.float32)
+    maxima = hidden.new_empty(rows, tiling.splits, dtype=torch.float32)
+    totals = torch.empty_like(maxima)
+    counts = torch.empty_like(maxima, dtype=torch.int32)
+    candidates = hidden.new_empty(rows, max(1, tiling.splits * tiling.slots), dtype=torch.int64)
+    if not hidden.is_meta:  # predicting the peak needs the buffers, not Triton
+        from .launch import launch
+
+        launch(hidden, head, tiling, ids, values, maxima, totals, counts, candidates)
+    maximum = maxima.amax(1, keepdim=True)
+    log_total = (totals * (maxima - maximum).exp()).sum(1, keepdim=True).log()
+    if k:
+        top_values, top_ids = keys.best(candidates, k)
+        ids, values = torch.cat([ids, top_ids], 1), torch.cat([values, top_values], 1)
+    return ids, (values - maximum) - log_total, counts.sum(1)

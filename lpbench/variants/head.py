@@ -1,0 +1,89 @@
+"""The output layer of a language model."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A projection from hidden states to logits.
+
+    `weight` is `[padded vocab, hidden]`. Rows from `vocab_size` on are padding and never count.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    vocab_size: int | None = None
+    softcap: float | None = None
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        weight = self.weight
+        if not isinstance(weight, Tensor) or weight.dim() != 2 or 0 in weight.shape:
+            raise ValueError(f"weight must be a tensor [vocab, hidden], not {describe(weight)}")
+        if weight.dtype not in DTYPES:
+            raise ValueError(f"weight is {weight.dtype}; cast it to float32, float16 or bfloat16")
+        padded = weight.shape[0]
+        if self.vocab_size is None:
+            object.__setattr__(self, "vocab_size", padded)
+        elif not is_integer(self.vocab_size) or not 1 <= self.vocab_size <= padded:
+            raise ValueError(
+                f"vocab_size is {self.vocab_size!r}; it must be a whole number from 1 to the "
+                f"weight's {padded} rows"
+            )
+        if self.bias is not None:
+            if not isinstance(self.bias, Tensor) or self.bias.shape != (padded,):
+                raise ValueError(
+                    f"bias must have one value for each of the weight's {padded} rows, "
+                    f"not {describe(self.bias)}"
+                )
+            self.require_alike("bias", self.bias)
+        if self.softcap is not None and not _is_positive(self.softcap):
+            raise ValueError(f"softcap is {self.softcap!r}; give a positive number, or None")
+        if not _is_positive(self.scale):
+            raise ValueError(f"scale is {self.scale!r}; give a positive number")
+
+    @property
+    def vocab(self) -> int:
+        """The number of real tokens."""
+        return int(self.vocab_size or self.weight.shape[0])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[..., hidden]` to `[..., vocab]`, rounded to the head's dtype after each step."""
+        logits = hidden @ self.weight.T
+        # In place throughout: a second copy of the logits would double the peak.
+        if self.bias is not None:
+            logits += self.bias
+        logits = logits[..., : self.vocab]
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        if self.scale != 1.0:
+            logits *= self.scale
+        return logits
+
+    def require_alike(self, name: str, tensor: Tensor) -> None:
+        """Refuse a tensor whose dtype or device is not the weight's."""
+        for ours, theirs in ((self.weight.dtype, tensor.dtype), (self.weight.device, tensor.device)):
+            if ours != theirs:
+                raise ValueError(
+                    f"{name} is {theirs} but the weight is {ours}; convert one with .to(...)"
+                )
+
+
+def is_integer(value: object) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool | Tensor)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf

@@ -1,0 +1,19 @@
+"""All logits at once, a full log-softmax and one `topk`."""
+
+import torch
+from torch import Tensor
+
+from .contract import Outputs, resolve_k
+from .head import Head
+
+
+def naive(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+    k = resolve_k(k, head.vocab)
+    logits = head.logits(hidden)  # [rows, vocab]
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    ids = token_ids.long()[:, None]  # [rows, 1]
+    ranks = (logits >= logits.gather(1, ids)).sum(1)
+    if k:
+        # By logit: normalising can round two different logits to one logprob.
+        ids = torch.cat([ids, logits.topk(k).indices], 1)  # [rows, k + 1]
+    return ids.to(torch.int32, copy=True), logprobs.gather(1, ids), ranks

@@ -1,0 +1,46 @@
+"""The step that the chunked variants share: from some rows' logits to their results."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .contract import Outputs
+
+CHUNK_ROWS = 1024  # vLLM's chunk
+BLOCK_ELEMENTS = 2**26  # vLLM's cap on rows x (k + 1) in one topk
+
+# The normaliser and the rank take up to 9 bytes an element, so a slice costs at most 36 MiB.
+# It stands in for vLLM's Triton kernels, which need no temporaries.
+SLICE_ELEMENTS = 2**22
+
+Select = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+
+
+def spans(rows: int, step: int) -> list[slice]:
+    """Consecutive row ranges. No rows give one empty range, so results keep their shapes."""
+    return [slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
+
+
+def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk) -> Outputs:
+    """Results for `logits` [rows, vocab]. The ids are still int64, as `topk` gives them."""
+    rows, vocab = logits.shape
+    ids = token_ids.long()[:, None]  # [rows, 1]
+    values = logits.gather(1, ids)
+    normaliser = logits.new_empty(rows, 1, dtype=torch.float32)
+    ranks = logits.new_empty(rows, dtype=torch.int64)
+    for part in spans(rows, max(1, SLICE_ELEMENTS // vocab)):
+        normaliser[part] = logits[part].float().logsumexp(1, keepdim=True)
+        ranks[part] = (logits[part] >= values[part]).sum(1)
+    if k:
+        top_values, top_ids = select(logits, k)
+        ids = torch.cat([ids, top_ids], 1)  # [rows, k + 1]
+        del top_ids
+        values = torch.cat([values, top_values], 1)
+        del top_values
+    return ids, values.float().sub_(normaliser), ranks
+
+
+def store(outputs: Outputs, part: slice, results: Outputs) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        output[part] = result
