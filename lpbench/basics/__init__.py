@@ -1,0 +1,1 @@
+"""Errors, units, files and records: what every other part needs. No torch here."""

@@ -1,0 +1,77 @@
+"""Reading files as people save them, and writing without damaging what is there."""
+
+import codecs
+import contextlib
+import difflib
+import hashlib
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from .errors import InputError
+from .units import format_bytes
+
+
+def require_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give a file")
+    if not path.exists():
+        nearest: list[str] = []
+        with contextlib.suppress(OSError):
+            nearest = difflib.get_close_matches(path.name, os.listdir(path.parent), 1, 0.75)
+        step = f"did you mean {nearest[0]!r}?" if nearest else "check the path"
+        raise InputError(f"no such file: {path}; {step}")
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """UTF-8, or UTF-16 with its mark, with any line endings."""
+    require_file(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1) if path.stat().st_size <= most_bytes else None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if data is None or len(data) > most_bytes:
+        raise InputError(f"{path} is over the limit of {format_bytes(most_bytes)}; split it")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A reader sees the old file or the new one, even after a crash or on a full disk."""
+    target = path.resolve()
+    temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.tmp")
+    try:
+        if path.exists() and not path.is_file():  # renaming would replace a device or a pipe
+            raise InputError(f"cannot write {path}: it is not a regular file; choose another path")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}; nothing was overwritten. "
+            "Make room or choose another path"
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""The run file: schema, storage, baselines, shards and pandas frames."""

@@ -1,0 +1,83 @@
+"""Stored baselines: one accepted run for each suite and kind of machine."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from ..basics.errors import InputError
+from ..basics.files import require_file
+from .comparability import difference, fingerprint
+from .schema import Run, Selection
+from .storage import read_run, write_run
+
+DEFAULT_FOLDER = Path("results/baselines")
+
+
+def read_baselines(path: Path, suite: str) -> list[Run]:
+    """The file itself, or a folder's accepted runs of `suite`. Empty if there are none yet."""
+    if not path.exists():
+        return []
+    if not path.is_dir():
+        require_file(path)
+        return [read_run(path)]
+    named = re.compile(re.escape(_stem(suite)) + r"-[0-9a-f]{8}\.json")
+    runs = [read_run(file) for file in sorted(path.rglob("*.json")) if named.fullmatch(file.name)]
+    return [run for run in runs if run.accepted]
+
+
+def best_baseline(candidates: list[Run], run: Run) -> Run | None:
+    """The one with the most figures comparable to `run`, then this machine's, then the newest."""
+
+    def merit(old: Run) -> tuple[int, bool, str]:
+        known = old.by_key()
+        comparable = sum(
+            not difference(metric, measurement, old.environment, run.environment)
+            for measurement in run.measurements
+            if measurement.key in known
+            for metric in old.metrics
+        )
+        return comparable, fingerprint(old.environment) == fingerprint(run.environment), old.started
+
+    return max(candidates, key=merit, default=None)
+
+
+def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, int]:
+    """Make `run`, or its measurements that match `only`, the baseline. Returns where, and how many.
+
+    Whatever the run left out on purpose keeps its stored figures.
+    """
+    if not run.complete:
+        raise InputError("this run did not finish; complete it with --resume first")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; --baseline takes the folder that holds baselines")
+    path = folder / f"{_stem(run.suite)}-{fingerprint(run.environment)}.json"
+    before = read_run(path) if path.exists() else None
+    stored = before.measurements if before else ()
+    kept = [m for m in stored if not run.selection.admits(m) or (only and not m.matches(only))]
+    chosen = [m for m in run.measurements if not only or m.matches(only)]
+    if not chosen and len(kept) == len(stored):
+        raise InputError("no measurement matches, so there is nothing to accept; check --only")
+    for measurement in chosen:
+        if measurement.status in ("wrong", "crashed", "timeout"):
+            raise InputError(
+                f"{measurement.name} is {measurement.status}, which cannot be a baseline; "
+                "fix it, or choose the rest with --only"
+            )
+    for measurement in kept if before else ():
+        for metric in ("memory", "latency") if measurement.seconds else ("memory",):
+            assert before is not None
+            if changed := difference(metric, measurement, before.environment, run.environment):
+                raise InputError(
+                    f"{path} would mix environments ({changed}); accept a whole run instead"
+                )
+    metrics = tuple(dict.fromkeys(run.metrics + (before.metrics if before and kept else ())))
+    measurements = tuple(sorted(kept + chosen, key=lambda measurement: measurement.key))
+    whole = dataclasses.replace(run, selection=Selection(), shard=None, pair="", side="")
+    write_run(
+        path, dataclasses.replace(whole, measurements=measurements, metrics=metrics, accepted=True)
+    )
+    return path, len(chosen)
+
+
+def _stem(suite: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", suite).lstrip(".") or "suite"

@@ -1,0 +1,33 @@
+"""Runs as tidy tables: one row for each measurement."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from .comparability import machine_name
+from .schema import Run, Subject
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BYTES = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes")
+_FIELDS = (
+    *Subject.__dataclass_fields__,
+    *("predicted", "status", "reason", "check", "median_seconds", *_BYTES),
+)
+COLUMNS = ("suite", "commit", "dirty", "started", "side", "machine", *_FIELDS, "samples")
+
+
+def tidy_rows(run: Run) -> list[tuple[Any, ...]]:
+    """Values in the order of `COLUMNS`."""
+    about = run.suite, run.commit, run.dirty, run.started, run.side, machine_name(run.environment)
+    return [
+        (*about, *(getattr(measurement, name) for name in _FIELDS), len(measurement.seconds))
+        for measurement in run.measurements
+    ]
+
+
+def to_frame(runs: Iterable[Run]) -> "pd.DataFrame":
+    import pandas as pd  # slow to import, and most commands do without it
+
+    frame = pd.DataFrame([row for run in runs for row in tidy_rows(run)], columns=list(COLUMNS))
+    return frame.astype({"median_seconds": "float64", **dict.fromkeys(_BYTES, "Int64")})

@@ -1,0 +1,172 @@
+"""What a run file holds. docs/run-files.md describes each field."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+FORMAT = 1
+PREDICTED = "cuda-predicted"
+METRICS = ("latency", "memory", "output", "coverage")
+
+Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
+Key = tuple[str, str, str]  # case_id, variant, device
+
+
+@dataclass(frozen=True)
+class Limits:
+    latency: float = 0.05  # growth over the base, as a fraction
+    memory: float = 0.01
+    peak_bytes: int | None = None  # absolute budgets
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Waiver:
+    case: str
+    metric: str
+    reason: str
+    up_to: float | None = None
+    expires: str | None = None  # the last day on which it holds, as YYYY-MM-DD
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Memory that is alive at a peak, and what allocated it."""
+
+    operator: str
+    size_bytes: int
+    where: str = ""  # file:line
+    code: str = ""
+    scratch: bool = False  # freed before the operator returns
+
+    @property
+    def label(self) -> str:
+        return self.operator + (" scratch" if self.scratch else "")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One variant on one case and device."""
+
+    case_id: str
+    variant: str
+    device: str
+    vocab: int
+    hidden: int
+    rows: int
+    k: int
+    dtype: str
+
+    @property
+    def key(self) -> Key:
+        return self.case_id, self.variant, self.device
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.key)
+
+    @property
+    def predicted(self) -> bool:
+        return self.device == PREDICTED
+
+    def subject_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Subject.__dataclass_fields__}
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        """Whether any name or glob fits the case, the variant, `case/variant` or the whole name."""
+        names = (self.case_id, self.variant, f"{self.case_id}/{self.variant}", self.name)
+        return any(name == glob or fnmatchcase(name, glob) for glob in patterns for name in names)
+
+
+@dataclass(frozen=True)
+class Measurement(Subject):
+    status: Status
+    reason: str = ""
+    peak_bytes: int | None = None
+    output_bytes: int | None = None
+    peak_traced_bytes: int | None = None
+    peak_rss_bytes: int | None = None
+    seconds: tuple[float, ...] = ()
+    rounds: tuple[int, ...] = ()  # of each sample, within its process
+    processes: tuple[int, ...] = ()  # of each sample
+    warmup_seconds: tuple[float, ...] = ()
+    discarded: int = 0  # samples taken while the card was throttled
+    check: str = ""  # how the output matched
+    options: dict[str, Any] = field(default_factory=dict)
+    declared: dict[str, Any] = field(default_factory=dict)
+    limits: Limits = Limits()
+    holders: tuple[Holder, ...] = ()
+    timeline_bytes: tuple[int, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def median_seconds(self) -> float | None:
+        return statistics.median(self.seconds) if self.seconds else None
+
+    @property
+    def is_floor(self) -> bool:
+        """A bare projection, timed for scale. It has no outputs to check."""
+        return self.declared.get("outputs") == []
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a run left out on purpose, so that the gate does not take it for lost."""
+
+    only: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    other_shards: tuple[str, ...] = ()  # their case ids
+
+    def admits(self, subject: Subject) -> bool:
+        return (
+            (not self.only or subject.matches(self.only))
+            and (not self.devices or is_among(subject.device, self.devices))
+            and subject.case_id not in self.other_shards
+        )
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int  # from 1
+    count: int
+
+
+@dataclass(frozen=True)
+class Run:
+    measurements: tuple[Measurement, ...]
+    environment: dict[str, Any] = field(default_factory=dict)
+    suite: str = ""
+    suite_digest: str = ""
+    command: str = ""
+    started: str = ""
+    commit: str = ""
+    commit_time: str = ""
+    dirty: bool = False
+    sources: dict[str, str] = field(default_factory=dict)  # path to digest, of the code that ran
+    metrics: tuple[str, ...] = ("latency", "memory")
+    memory_limit_bytes: int | None = None
+    selection: Selection = Selection()
+    shard: Shard | None = None
+    waivers: tuple[Waiver, ...] = ()
+    require: tuple[str, ...] = ()
+    strict: bool = False
+    pair: str = ""  # shared by the two sides of a paired gate
+    side: Literal["", "base", "new"] = ""
+    complete: bool = True
+    accepted: bool = False
+    reference_seconds: tuple[float, ...] = ()  # a fixed workload, once in each timing process
+    totals: dict[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def by_key(self) -> dict[Key, Measurement]:
+        return {measurement.key: measurement for measurement in self.measurements}
+
+    def is_paired_with(self, other: "Run") -> bool:
+        return bool(self.pair) and self.pair == other.pair and self.side != other.side
+
+
+def is_among(device: str, names: Iterable[str]) -> bool:
+    """The name "cuda" stands for every card."""
+    return any(name in (device, device.partition(":")[0]) for name in names)

@@ -1,0 +1,96 @@
+"""Reading and writing run files."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from ..basics.errors import InputError, located
+from ..basics.files import read_text, write_atomically
+from ..basics.records import decode, encode, expect
+from ..basics.units import parse_dtype, parse_k
+from .schema import FORMAT, Measurement, Run
+
+MOST_BYTES = 2**30
+
+
+def read_run(path: Path) -> Run:
+    text = read_text(path, MOST_BYTES)
+    with located(path):
+        document = _parse(text)
+        measurements = []
+        for number, entry in enumerate(document["measurements"], 1):
+            with located(f"measurement {number}"):
+                measurements.append(_measurement(entry))
+        run = decode(Run, {**document, "measurements": []})
+        run = dataclasses.replace(run, measurements=tuple(measurements))
+        if len(run.by_key()) < len(measurements):
+            kept = run.by_key()
+            twice = next(each for each in measurements if kept[each.key] is not each)
+            raise InputError(f"{twice.name} is listed twice; remove one")
+        return run
+
+
+def write_run(path: Path, run: Run) -> None:
+    """One field or measurement a line, so that a baseline's diff is readable."""
+    document = {"format": FORMAT, **encode(run)}
+    rows = ",\n".join(f"  {_dump(row)}" for row in document.pop("measurements"))
+    head = "".join(f" {_dump(name)}: {_dump(value)},\n" for name, value in document.items())
+    write_atomically(path, f'{{\n{head} "measurements": [\n{rows}\n ]\n}}\n')
+
+
+def base_path(path: Path) -> Path:
+    """Where a paired gate writes the base side of the run at `path`."""
+    return path.with_suffix(".base" + path.suffix)
+
+
+def read_paired_base(path: Path, run: Run) -> Run | None:
+    if run.side != "new" or not base_path(path).is_file():
+        return None
+    base = read_run(base_path(path))
+    return base if run.is_paired_with(base) else None
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, allow_nan=False)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        begun = text.lstrip()[:1] in ("{", "")
+        cause = "is cut short or damaged" if begun else "is not JSON, so it is no run file"
+        raise InputError(
+            f"{cause} (line {error.lineno}: {error.msg}); restore it, or make one with `lpbench run`"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError("is nested too deeply or holds an absurd number; it is no run file") from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise InputError('is no run file, since it has no "format"; make one with `lpbench run`')
+    version = document["format"]
+    if type(version) is int and version > FORMAT:
+        raise InputError(f"has format {version}, newer than this lpbench's {FORMAT}; upgrade lpbench")
+    if version != FORMAT:
+        raise InputError(f"has format {version!r}, but run files have format {FORMAT}")
+    with located("measurements"):
+        expect(list, document.get("measurements"))
+    return document
+
+
+def _measurement(entry: Any) -> Measurement:
+    entry = expect(dict, entry)
+    for name, parse in (("k", parse_k), ("dtype", parse_dtype)):
+        if name in entry:
+            entry[name] = parse(entry[name])
+    found = decode(Measurement, entry)
+    if found.seconds and min(found.seconds) <= 0:
+        raise InputError("seconds: every sample must be above zero")
+    sizes = found.peak_bytes, found.output_bytes, found.peak_traced_bytes, found.peak_rss_bytes
+    if not all(0 <= (size or 0) < 2**63 for size in (*sizes, found.vocab, found.hidden, found.rows)):
+        raise InputError("a size is negative or absurdly large")
+    if min(found.limits.latency, found.limits.memory) < 0:
+        raise InputError("limits: a limit cannot be negative")
+    if any(len(each) not in (0, len(found.seconds)) for each in (found.rounds, found.processes)):
+        raise InputError("rounds and processes must have one entry for each sample in seconds")
+    return found

@@ -1,0 +1,1 @@
+"""Suite files, cases, head presets and inputs."""

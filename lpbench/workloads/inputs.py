@@ -1,0 +1,77 @@
+"""The tensors of a case."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..variants.head import Head
+from .cases import Case
+
+_PIECE = 2**18  # values from one generator; fixed, so that threads do not change the result
+_WEIGHT, _BIAS, _HIDDEN, _TOKENS = range(4)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    hidden: Tensor
+    head: Head
+    token_ids: Tensor
+    model_logprobs: Tensor | None = None  # the scored tokens', as the model itself gave them
+
+    def tensors(self) -> dict[str, Tensor]:
+        named = {"hidden": self.hidden, "token_ids": self.token_ids, "weight": self.head.weight}
+        return named if self.head.bias is None else named | {"bias": self.head.bias}
+
+
+def head_key(case: Case) -> Case:
+    """Equal for cases that have the same head."""
+    return dataclasses.replace(case, rows=1, k=0)
+
+
+def generate_head(case: Case, device: str) -> Head:
+    padded = case.vocab + case.padding
+    weight = _draw(case, _WEIGHT, (padded, case.hidden), 128, device)
+    bias = _draw(case, _BIAS, (padded,), 16, device) if case.bias else None
+    return Head(weight, bias, case.vocab, case.softcap, case.scale)
+
+
+def generate_inputs(case: Case, device: str, head: Head | None = None) -> Inputs:
+    """The same on every machine. On the device "meta" nothing is allocated."""
+    hidden = _draw(case, _HIDDEN, (case.rows, case.hidden), 16, device)
+    if device == "meta":
+        token_ids = torch.empty(case.rows, dtype=torch.int64, device=device)
+    else:
+        drawn = np.random.default_rng([case.seed, _TOKENS]).integers(case.vocab, size=case.rows)
+        token_ids = torch.tensor(drawn, device=device)
+    return Inputs(hidden, head or generate_head(case, device), token_ids)
+
+
+def _draw(case: Case, stream: int, shape: tuple[int, ...], divisor: int, device: str) -> Tensor:
+    """`round(randn * 16).clamp(-64, 64) / divisor`, not rounded if the case's values are "full".
+
+    Products of such values are multiples of 1/2048, so their sums are exact in float32.
+    """
+    dtype = getattr(torch, case.dtype)
+    if device == "meta":
+        return torch.empty(shape, dtype=dtype, device=device)
+    tensor = torch.empty(shape, dtype=dtype)
+    flat = tensor.view(-1)
+
+    def fill(start: int) -> None:
+        generator = np.random.default_rng([case.seed, stream, start])
+        values = generator.standard_normal(min(_PIECE, len(flat) - start), dtype=np.float32)
+        values *= 16
+        if case.values == "exact":
+            np.rint(values, out=values)
+        np.clip(values, -64, 64, out=values)
+        values /= divisor
+        with torch.inference_mode():
+            flat[start : start + len(values)] = torch.from_numpy(values)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, range(0, len(flat), _PIECE)))
+    return tensor.to(device)

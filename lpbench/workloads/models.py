@@ -1,0 +1,77 @@
+"""Run a real model over a text, and keep what enters its head as a capture."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..basics.errors import InputError
+from ..basics.files import read_text, text_digest
+from .captures import MODEL_LOGPROBS, describe_capture
+from .cases import Case
+
+MOST_TEXT_BYTES = 16 * 2**20
+_WINDOW = 1024  # tokens a forward pass: the model's own logits for them are held whole
+
+
+def capture_model(name: str, text_path: Path, folder: Path) -> Case:
+    text = read_text(text_path, MOST_TEXT_BYTES)
+    tokenizer, model = _load(name)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if len(tokens) < 2:
+        raise InputError(f"{text_path} has under two tokens; there is nothing to score")
+    layer, config = model.get_output_embeddings(), model.config.get_text_config()
+    window = min(_WINDOW, getattr(config, "max_position_embeddings", _WINDOW))
+    hidden: list[Tensor] = []
+    logprobs = []
+    layer.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0][0]))
+    with torch.no_grad():
+        for given, following in zip(tokens[:-1].split(window), tokens[1:].split(window), strict=True):
+            logits = model(given[None]).logits[0]
+            logprobs.append(logits.log_softmax(1).gather(1, following[:, None])[:, 0])
+    tensors = {
+        "hidden": torch.cat(hidden),
+        "weight": layer.weight.detach().contiguous(),
+        "token_ids": tokens[1:],
+        MODEL_LOGPROBS: torch.cat(logprobs),
+    }
+    if layer.bias is not None:
+        tensors["bias"] = layer.bias.detach()
+    # Hidden states differ in their last bits between CPUs, so the id names what they come from.
+    weights = [zlib.crc32(each.detach().contiguous().numpy()) for each in model.parameters()]
+    label = f"{Path(name).name}.{text_digest(f'{weights} {tokens.tolist()}')[:8]}"
+    path = folder / f"{label}.safetensors"
+    save_file(tensors, path, _head_settings(config))
+    return describe_capture(path, label)
+
+
+def _head_settings(config: Any) -> dict[str, str]:
+    divisor = getattr(config, "logits_scaling", None) or 1
+    settings = {
+        "softcap": getattr(config, "final_logit_softcapping", None),
+        "scale": (getattr(config, "logit_scale", None) or 1) / divisor,
+    }
+    return {name: str(value) for name, value in settings.items() if value}
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    try:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+    except ImportError:
+        raise InputError(
+            "a grid with a model needs transformers; install lpbench with its extra `models`"
+        ) from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name, trust_remote_code=False, use_safetensors=True
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot load the model {name!r} ({str(error).splitlines()[0]}); check its name and "
+            "the network, or give a folder with safetensors weights"
+        ) from None
+    return tokenizer, model.float().eval()

@@ -1,0 +1,36 @@
+"""The output layers of public models."""
+
+from dataclasses import dataclass
+
+from ..basics.units import parse_choice
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    vocab: int
+    hidden: int
+    bias: bool = False
+    softcap: float | None = None
+    scale: float = 1.0
+
+
+PRESETS = {
+    "gpt2": HeadShape(50_257, 768),
+    "smollm2-135m": HeadShape(49_152, 576),
+    "mistral-7b-v0.3": HeadShape(32_768, 4_096),
+    "phi-2": HeadShape(51_200, 2_560, bias=True),
+    "llama-3.1-8b": HeadShape(128_256, 4_096),
+    "deepseek-v3": HeadShape(129_280, 7_168),
+    "qwen2.5-1.5b": HeadShape(151_936, 1_536),
+    "qwen3-8b": HeadShape(151_936, 4_096),
+    "gpt-oss": HeadShape(201_088, 2_880),
+    "qwen3.5-9b": HeadShape(248_320, 4_096),
+    "gemma-2-9b": HeadShape(256_000, 3_584, softcap=30.0),
+    "command-r": HeadShape(256_000, 8_192, scale=0.0625),
+    "gemma-3-4b": HeadShape(262_144, 2_560),
+}
+
+
+def preset(name: object) -> HeadShape:
+    spelled = str(name).lower().replace("gpt-2", "gpt2")
+    return PRESETS[parse_choice("head", spelled, tuple(PRESETS))]
