@@ -1,0 +1,1 @@
+"""The oracle, the tie-aware comparison and the edge cases."""

@@ -1,0 +1,36 @@
+"""Put a variant through one edge case."""
+
+import dataclasses
+import inspect
+
+from ..workloads.calling import Loaded
+from .edge_cases import EdgeCase
+from .oracle import Oracle
+from .results import WrongOutput
+from .verifying import Runner, verify
+
+
+def check_edge_case(
+    variant: Loaded, edge: EdgeCase, dtype: str, device: str, run: Runner = lambda call: call()
+) -> None:
+    """Raises `WrongOutput`, or whatever the variant raises on good input."""
+    inputs = edge.build(dtype, device)
+    if edge.error_names:
+        try:
+            run(variant.bind(inputs, edge.ks[0]))
+        except Exception as error:
+            if all(name in str(error) for name in edge.error_names):
+                return
+            raise WrongOutput(f"its error does not name {' and '.join(edge.error_names)}") from None
+        raise WrongOutput("it accepts this input without an error")
+    if edge.options:
+        taken = inspect.signature(variant.function).parameters
+        options = {name: value for name, value in edge.options.items() if name in taken}
+        spec = dataclasses.replace(variant.spec, options=options | variant.spec.options)
+        variant = dataclasses.replace(variant, spec=spec)
+    oracle = Oracle(inputs, variant.spec.exact)
+    for k in edge.ks:
+        try:
+            verify(variant, oracle, k, run)
+        except WrongOutput as error:
+            raise WrongOutput(f"at k = {k}: {error}") from None

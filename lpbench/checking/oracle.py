@@ -1,0 +1,150 @@
+"""The right answer in float64, and how far from it a correct variant may be.
+
+It shares no code with the variants. docs/checking.md derives the bounds.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..workloads.inputs import Inputs
+
+UNIT = 2.0**-24  # float32's relative rounding error
+BLOCK_ELEMENTS = 2**23  # logits at a time
+KEPT_BYTES = 2**29  # blocks are kept for the next variant up to this much
+_TILE_TOKENS = 2048
+_SUM_LANES = 8  # torch adds a row's exponentials in this many running sums on AVX2
+
+
+@dataclass(frozen=True)
+class Truth:
+    """The oracle's answer for some rows."""
+
+    rows: slice
+    logits: Tensor  # [rows, vocab] float32
+    radius: Tensor | None  # how far off each logit may be; None if it must be exact
+    normaliser: Tensor  # [rows, 1] float64, NaN where the row has no distribution
+    normaliser_radius: Tensor  # what `radius` allows the normaliser
+    summing_error: Tensor  # [rows, 1], of adding the exponentials in float32
+
+
+class Oracle:
+    """Iterates over blocks of rows. `exact=False` gives bounds even for inputs on the grid."""
+
+    def __init__(self, inputs: Inputs, exact: bool = True) -> None:
+        self.inputs = inputs
+        self.exact = exact and has_exact_logits(inputs)
+        self._kept: dict[int, Truth] = {}
+
+    def __iter__(self) -> Iterator[Truth]:
+        count, vocab = len(self.inputs.hidden), self.inputs.head.vocab
+        step = max(1, BLOCK_ELEMENTS // vocab)
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            truth = self._kept.get(start) or self._solve(rows)
+            if rows.stop * vocab * (4 if self.exact else 8) <= KEPT_BYTES:
+                self._kept[start] = truth
+            yield truth
+
+    def _solve(self, rows: slice) -> Truth:
+        hidden, vocab = self.inputs.hidden[rows].double(), self.inputs.head.vocab
+        logits = hidden.new_empty(len(hidden), vocab, dtype=torch.float32)
+        radius = None if self.exact else torch.empty_like(logits)
+        middles, highs = [], []
+        for first in range(0, vocab, _TILE_TOKENS):
+            tokens = slice(first, min(first + _TILE_TOKENS, vocab))
+            if radius is None:
+                tile = high = self._exact_logits(hidden, tokens)
+            else:
+                tile, spread = self._bounded_logits(hidden, tokens)
+                radius[:, tokens], high = spread, tile + spread
+            logits[:, tokens] = tile
+            middles.append(tile.logsumexp(1))
+            highs.append(middles[-1] if radius is None else high.logsumexp(1))
+        normaliser = torch.stack(middles, 1).logsumexp(1, keepdim=True)
+        # log-sum-exp is convex, so it can rise by at least as much as it can fall.
+        rise = torch.stack(highs, 1).logsumexp(1, keepdim=True) - normaliser
+        normaliser[~normaliser.isfinite()] = math.nan
+        return Truth(rows, logits, radius, normaliser, rise, _summing_error(logits, normaliser))
+
+    def _exact_logits(self, hidden: Tensor, tokens: slice) -> Tensor:
+        head = self.inputs.head
+        logits = (hidden @ head.weight[tokens].double().T).to(head.weight.dtype).double()
+        if head.bias is not None:
+            logits += head.bias[tokens]
+        return (logits * head.scale).to(head.weight.dtype).double()
+
+    def _bounded_logits(self, hidden: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        head = self.inputs.head
+        limits = torch.finfo(head.weight.dtype)
+
+        def rounded(value: Tensor, spread: Tensor, float32_units: int) -> Tensor:
+            relative = limits.eps / 2 + float32_units * UNIT
+            return spread + relative * (value.abs() + spread) + limits.smallest_normal * limits.eps
+
+        weight = head.weight[tokens].double()
+        logits, size = hidden @ weight.T, hidden.abs() @ weight.abs().T
+        if head.bias is not None:
+            size += head.bias[tokens].abs()  # a fused product may start its sum from the bias
+        # The worst case, a unit for each term, is wide enough to hide a downcast. Errors of
+        # either sign grow as the root of their number, and twice that is many deviations.
+        spread = rounded(logits, size * (2 * math.sqrt(hidden.shape[1]) * UNIT), 1)
+        if head.bias is not None:
+            logits += head.bias[tokens]
+            spread = rounded(logits, spread, 1)
+        if head.softcap is not None:
+            logits /= head.softcap
+            spread = rounded(logits, spread.nan_to_num(0, 0, 0) / head.softcap, 2).nan_to_num(0, 0, 0)
+            steepest = 1 - (logits.abs() - spread).clamp(min=0).tanh() ** 2
+            logits = logits.tanh()
+            spread = rounded(logits, spread * steepest, 8)
+            logits *= head.softcap
+            spread = rounded(logits, spread * head.softcap, 2)
+        if head.scale != 1:
+            logits *= head.scale
+            spread = rounded(logits, spread * head.scale, 2)
+        return logits, spread.nan_to_num(0, 0, 0)  # an infinite logit is exact
+
+
+def has_exact_logits(inputs: Inputs) -> bool:
+    """Whether every order of summation gives the same logits, bit for bit."""
+    head = inputs.head
+    if head.softcap is not None or math.frexp(head.scale)[0] != 0.5:
+        return False
+    if head.bias is not None and head.bias.dtype != torch.float32:
+        return False  # a fused product rounds once where `Head.logits` rounds twice
+    largest = _grid_norm(inputs.hidden, 16)
+    if largest < math.inf:
+        largest *= _grid_norm(head.weight[: head.vocab], 128)
+    if head.bias is not None:
+        largest += _grid_norm(head.bias[: head.vocab, None], 2048)
+    return largest * 2048 < 2**24  # every partial sum is a multiple of 1/2048 that float32 holds
+
+
+def _grid_norm(matrix: Tensor, steps: int) -> float:
+    """The largest norm of a row, or infinity if a value is no multiple of 1 / `steps`."""
+    largest = 0.0
+    for part in matrix.split(max(1, 2**18 // matrix.shape[1])) if len(matrix) else ():
+        values = part.float().nan_to_num(0, 0, 0)
+        if (values * steps).frac().any():
+            return math.inf
+        largest = max(largest, float(values.norm(dim=1).max()))
+    return largest
+
+
+def _summing_error(logits: Tensor, normaliser: Tensor) -> Tensor:
+    """The relative error that a float32 sum of the row's exponentials may have."""
+    vocab = logits.shape[1]
+    # Equal terms round the same way every time, so ties turn the root into a sum. Half precision
+    # makes ties of logits that differ here, and neighbours are a fair sample of all pairs.
+    coarse = logits.bfloat16()
+    ties = ((coarse[:, 1:] == coarse[:, :-1]) & coarse[:, 1:].isfinite()).sum(1, keepdim=True)
+    alike = vocab / _SUM_LANES / 2 * (ties / vocab).sqrt()
+    # Terms under half a unit of the sum are lost in the lane that holds the largest.
+    shares = (logits - normaliser.float()).exp_()
+    lane = shares.amax(1, keepdim=True) + 1 / _SUM_LANES
+    lost = shares.masked_fill_(shares > UNIT * lane, 0).sum(1, keepdim=True) / _SUM_LANES
+    return (UNIT * (8 + math.sqrt(vocab) / 2 + alike) + lost).double()
