@@ -1,0 +1,46 @@
+"""Benchmark and regression suite for prompt logprobs. Exports load on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .api.capacity import plan, predict_peak
+    from .api.operation import PromptLogprobs, prompt_logprobs
+    from .api.runs import load_runs
+    from .api.testing import assert_equivalent
+    from .capacity.plans import Plan
+    from .variants.head import Head
+
+_EXPORTS = {
+    "Head": "variants.head",
+    "Plan": "capacity.plans",
+    "PromptLogprobs": "api.operation",
+    "assert_equivalent": "api.testing",
+    "load_runs": "api.runs",
+    "plan": "api.capacity",
+    "predict_peak": "api.capacity",
+    "prompt_logprobs": "api.operation",
+}
+__all__ = [
+    "Head",
+    "Plan",
+    "PromptLogprobs",
+    "assert_equivalent",
+    "load_runs",
+    "plan",
+    "predict_peak",
+    "prompt_logprobs",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'lpbench' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_EXPORTS[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -5,7 +5,6 @@ Run files and the messages between processes both use this. Nothing decoded is e
 
 import dataclasses
 import functools
-import math
 import types
 import typing
 from collections.abc import Callable
@@ -15,7 +14,13 @@ from .errors import InputError
 from .units import parse_choice
 
 T = TypeVar("T")
-_NAMES = {int: "a whole number", str: "text", bool: "true or false", list: "a list", dict: "a table"}
+_NAMES = {
+    int: "a whole number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
 
 
 def encode(value: Any) -> Any:
@@ -40,7 +45,7 @@ def expect(kind: type[T], value: Any) -> T:
 
 
 def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not -1e300 < value < 1e300 or math.isnan(value):
+    if type(value) not in (int, float) or not -1e300 < value < 1e300:
         raise InputError(f"expected a finite number, found {value!r:.60}")
     return float(value)
 
@@ -52,6 +57,15 @@ def _whole(value: Any) -> int:
 def _text(value: Any) -> str:
     text = expect(str, value)  # JSON can spell a lone surrogate, which no output can encode
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _sequence(kind: Any, item: Callable[[Any], Any], value: Any) -> tuple[Any, ...]:
+    values = expect(list, value)
+    # Samples are most of a run file, so a clean list of numbers is checked in one go.
+    is_clean = (
+        kind in (int, float) and set(map(type, values)) == {kind} and abs(sum(values)) < 1e300
+    )
+    return tuple(values if is_clean else map(item, values))
 
 
 @functools.cache
@@ -66,7 +80,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return lambda value: parse_choice("value", value, arguments)
     if origin is tuple:
         item = _decoder(arguments[0])
-        return lambda value: tuple(map(item, expect(list, value)))
+        return functools.partial(_sequence, arguments[0], item)
     if origin is dict:
         entry = _decoder(arguments[1])
         return lambda value: {key: entry(each) for key, each in expect(dict, value).items()}

@@ -87,7 +87,9 @@ EDGE_CASES = {
     "very positive logits": EdgeCase(_chosen([200, 201, -202], [0, 2])),
     "soft cap": EdgeCase(_chosen([100, 50, 0], [1], softcap=30)),
     "scale": EdgeCase(_drawn(503, 16, 5, scale=0.0625), (0, 20)),
-    "bias, cap and scale": EdgeCase(_drawn(503, 16, 5, bias=True, softcap=2.0, scale=1.7), (0, 503)),
+    "bias, cap and scale": EdgeCase(
+        _drawn(503, 16, 5, bias=True, softcap=2.0, scale=1.7), (0, 503)
+    ),
     "ties": EdgeCase(_chosen([1, 2, 5, 4, 5], [2, 4, 3]), (0, 1, 2, 5)),
     "signed zeros": EdgeCase(_chosen([-0.0, 0.0, -1, -0.0], [0, 1]), (0, 2)),
     "constant logits": EdgeCase(_chosen([1] * 2500, [0, 2499]), (0, 20, 2500)),

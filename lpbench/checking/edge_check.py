@@ -7,11 +7,11 @@ from ..workloads.calling import Loaded
 from .edge_cases import EdgeCase
 from .oracle import Oracle
 from .results import WrongOutput
-from .verifying import Runner, verify
+from .verifying import Runner, call_plainly, verify
 
 
 def check_edge_case(
-    variant: Loaded, edge: EdgeCase, dtype: str, device: str, run: Runner = lambda call: call()
+    variant: Loaded, edge: EdgeCase, dtype: str, device: str, run: Runner = call_plainly
 ) -> None:
     """Raises `WrongOutput`, or whatever the variant raises on good input."""
     inputs = edge.build(dtype, device)

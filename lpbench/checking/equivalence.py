@@ -57,7 +57,9 @@ class _Block:
         self._note(
             "ids",
             ids[:, :1] != self.tokens,
-            lambda r, _: f"got {ids[r, 0]}, but column 0 must be the scored token {self.tokens[r, 0]}",
+            lambda r, _: (
+                f"got {ids[r, 0]}, but column 0 must be the scored token {self.tokens[r, 0]}"
+            ),
         )
         outside = (ids < 0) | (ids >= vocab)
         self._note("ids", outside, lambda r, c: f"got {ids[r, c]}, outside the vocab of {vocab}")
@@ -115,8 +117,10 @@ class _Block:
         self._note(
             "logprobs",
             ~right,
-            lambda r, c: f"got {logprobs[r, c]:.9g}, expected {expected[r, c]:.9g}"
-            + (f" within {allowed[r, c]:.2g}" if finite[r, c] else ""),
+            lambda r, c: (
+                f"got {logprobs[r, c]:.9g}, expected {expected[r, c]:.9g}"
+                + (f" within {allowed[r, c]:.2g}" if finite[r, c] else "")
+            ),
         )
         if k:
             self._check_distribution(logprobs[:, 1:])
@@ -139,8 +143,10 @@ class _Block:
         self._note(
             "logprobs",
             (total.abs() if whole else total) > slack,
-            lambda r, _: f"the top k's probabilities sum to {total[r, 0].exp():.7f}, "
-            f"expected {'' if whole else 'at most '}1 within {slack[r, 0]:.2g}",
+            lambda r, _: (
+                f"the top k's probabilities sum to {total[r, 0].exp():.7f}, "
+                f"expected {'' if whole else 'at most '}1 within {slack[r, 0]:.2g}"
+            ),
             1,
         )
         self._note(

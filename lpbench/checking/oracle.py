@@ -97,7 +97,9 @@ class Oracle:
             spread = rounded(logits, spread, 1)
         if head.softcap is not None:
             logits /= head.softcap
-            spread = rounded(logits, spread.nan_to_num(0, 0, 0) / head.softcap, 2).nan_to_num(0, 0, 0)
+            spread = rounded(logits, spread.nan_to_num(0, 0, 0) / head.softcap, 2).nan_to_num(
+                0, 0, 0
+            )
             steepest = 1 - (logits.abs() - spread).clamp(min=0).tanh() ** 2
             logits = logits.tanh()
             spread = rounded(logits, spread * steepest, 8)

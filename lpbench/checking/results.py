@@ -15,7 +15,9 @@ class WrongOutput(AssertionError):
     """A variant's output differs from the oracle's, or it changed its inputs."""
 
 
-def read_results(returned: Any, spec: VariantSpec, rows: int, k: int, device: torch.device) -> Results:
+def read_results(
+    returned: Any, spec: VariantSpec, rows: int, k: int, device: torch.device
+) -> Results:
     """The declared outputs by name. `ids` and `logprobs` have two dimensions."""
     if not spec.outputs:
         return {}

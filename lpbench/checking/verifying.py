@@ -28,11 +28,15 @@ class Match:
     checksums: tuple[int, ...]
 
 
+def call_plainly(call: partial[Any]) -> Any:
+    return call()
+
+
 def verify(
     variant: Loaded,
     oracle: Oracle,
     k: int,
-    run: Runner = lambda call: call(),
+    run: Runner = call_plainly,
     known: Match | None = None,
 ) -> Match:
     """Make one call through `run` and check it. Results equal to `known` need no second look."""

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 
 from ..basics.errors import InputError
-from ..basics.files import require_file
 from .comparability import difference, fingerprint
 from .schema import Run, Selection
 from .storage import read_run, write_run
@@ -18,7 +18,6 @@ def read_baselines(path: Path, suite: str) -> list[Run]:
     if not path.exists():
         return []
     if not path.is_dir():
-        require_file(path)
         return [read_run(path)]
     named = re.compile(re.escape(_stem(suite)) + r"-[0-9a-f]{8}\.json")
     runs = [read_run(file) for file in sorted(path.rglob("*.json")) if named.fullmatch(file.name)]
@@ -77,6 +76,15 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
         path, dataclasses.replace(whole, measurements=measurements, metrics=metrics, accepted=True)
     )
     return path, len(chosen)
+
+
+def accept_command(run_path: Path, baseline: Path) -> str:
+    """What makes a run the baseline that `baseline`, a file or a folder, will then give."""
+    if baseline.suffix == ".json" and not baseline.is_dir():
+        hint = shlex.join(["lpbench", "accept", str(run_path), "--baseline", str(baseline.parent)])
+        return f"{hint}  # then gate with that folder as --baseline"
+    folder = [] if baseline == DEFAULT_FOLDER else ["--baseline", str(baseline)]
+    return shlex.join(["lpbench", "accept", str(run_path), *folder])
 
 
 def _stem(suite: str) -> str:

@@ -50,7 +50,10 @@ def _require_same_run(first: Run, run: Run, name: str) -> None:
     if not run.complete:
         raise InputError(f"{name} did not finish; complete it with --resume")
     differing = [field for field in _SHARED if getattr(run, field) != getattr(first, field)]
-    if (run.selection.only, run.selection.devices) != (first.selection.only, first.selection.devices):
+    if (run.selection.only, run.selection.devices) != (
+        first.selection.only,
+        first.selection.devices,
+    ):
         differing.append("--only or --device")
     if any(first.sources.get(path, digest) != digest for path, digest in run.sources.items()):
         differing.append("source code")

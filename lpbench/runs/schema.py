@@ -138,6 +138,7 @@ class Run:
     measurements: tuple[Measurement, ...]
     environment: dict[str, Any] = field(default_factory=dict)
     suite: str = ""
+    suite_file: str = ""  # from the repository's root; or a bundled suite's name
     suite_digest: str = ""
     command: str = ""
     started: str = ""
@@ -153,6 +154,7 @@ class Run:
     require: tuple[str, ...] = ()
     strict: bool = False
     pair: str = ""  # shared by the two sides of a paired gate
+    family: int = 0  # measurements in the run before it was sharded; the statistics allow for them
     side: Literal["", "base", "new"] = ""
     complete: bool = True
     accepted: bool = False

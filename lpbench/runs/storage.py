@@ -14,14 +14,15 @@ from .schema import FORMAT, Measurement, Run
 MOST_BYTES = 2**30
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, accounts: bool = True) -> Run:
+    """Without `accounts`, the peaks' holders and timelines are left out, for speed."""
     text = read_text(path, MOST_BYTES)
     with located(path):
         document = _parse(text)
         measurements = []
         for number, entry in enumerate(document["measurements"], 1):
             with located(f"measurement {number}"):
-                measurements.append(_measurement(entry))
+                measurements.append(_measurement(entry, accounts))
         run = decode(Run, {**document, "measurements": []})
         run = dataclasses.replace(run, measurements=tuple(measurements))
         if len(run.by_key()) < len(measurements):
@@ -37,6 +38,17 @@ def write_run(path: Path, run: Run) -> None:
     rows = ",\n".join(f"  {_dump(row)}" for row in document.pop("measurements"))
     head = "".join(f" {_dump(name)}: {_dump(value)},\n" for name, value in document.items())
     write_atomically(path, f'{{\n{head} "measurements": [\n{rows}\n ]\n}}\n')
+
+
+def find_run_files(paths: list[Path]) -> list[Path]:
+    """A folder stands for the run files in it."""
+    files = []
+    for path in paths:
+        inside = sorted(path.rglob("*.json")) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path} holds no run files; make one with `lpbench run`")
+        files += inside
+    return files
 
 
 def base_path(path: Path) -> Path:
@@ -65,12 +77,16 @@ def _parse(text: str) -> dict[str, Any]:
             f"{cause} (line {error.lineno}: {error.msg}); restore it, or make one with `lpbench run`"
         ) from None
     except (RecursionError, ValueError):
-        raise InputError("is nested too deeply or holds an absurd number; it is no run file") from None
+        raise InputError(
+            "is nested too deeply or holds an absurd number; it is no run file"
+        ) from None
     if not isinstance(document, dict) or "format" not in document:
         raise InputError('is no run file, since it has no "format"; make one with `lpbench run`')
     version = document["format"]
     if type(version) is int and version > FORMAT:
-        raise InputError(f"has format {version}, newer than this lpbench's {FORMAT}; upgrade lpbench")
+        raise InputError(
+            f"has format {version}, newer than this lpbench's {FORMAT}; upgrade lpbench"
+        )
     if version != FORMAT:
         raise InputError(f"has format {version!r}, but run files have format {FORMAT}")
     with located("measurements"):
@@ -78,8 +94,10 @@ def _parse(text: str) -> dict[str, Any]:
     return document
 
 
-def _measurement(entry: Any) -> Measurement:
+def _measurement(entry: Any, accounts: bool) -> Measurement:
     entry = expect(dict, entry)
+    if not accounts:
+        entry["holders"] = entry["timeline_bytes"] = None
     for name, parse in (("k", parse_k), ("dtype", parse_dtype)):
         if name in entry:
             entry[name] = parse(entry[name])
@@ -87,7 +105,9 @@ def _measurement(entry: Any) -> Measurement:
     if found.seconds and min(found.seconds) <= 0:
         raise InputError("seconds: every sample must be above zero")
     sizes = found.peak_bytes, found.output_bytes, found.peak_traced_bytes, found.peak_rss_bytes
-    if not all(0 <= (size or 0) < 2**63 for size in (*sizes, found.vocab, found.hidden, found.rows)):
+    if not all(
+        0 <= (size or 0) < 2**63 for size in (*sizes, found.vocab, found.hidden, found.rows)
+    ):
         raise InputError("a size is negative or absurdly large")
     if min(found.limits.latency, found.limits.memory) < 0:
         raise InputError("limits: a limit cannot be negative")

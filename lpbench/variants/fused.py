@@ -4,8 +4,10 @@ from torch import Tensor
 
 from .contract import Outputs, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
-from .cuda.driver import fused_cuda
+from .cuda.driver import fused_cuda, route
 from .head import Head, describe
+
+__all__ = ["fused", "route"]  # a run records the route of a variant whose module has one
 
 
 def fused(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:

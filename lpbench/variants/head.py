@@ -68,7 +68,10 @@ class Head:
 
     def require_alike(self, name: str, tensor: Tensor) -> None:
         """Refuse a tensor whose dtype or device is not the weight's."""
-        for ours, theirs in ((self.weight.dtype, tensor.dtype), (self.weight.device, tensor.device)):
+        for ours, theirs in (
+            (self.weight.dtype, tensor.dtype),
+            (self.weight.device, tensor.device),
+        ):
             if ours != theirs:
                 raise ValueError(
                     f"{name} is {theirs} but the weight is {ours}; convert one with .to(...)"

@@ -65,8 +65,14 @@ def load_capture(case: Case, device: str) -> Inputs:
     head = Head(own(tensors["weight"]), bias, case.vocab, case.softcap, case.scale)
     hidden = own(tensors["hidden"].reshape(-1, case.hidden)[: case.rows])
     token_ids = own(tensors["token_ids"].reshape(-1)[: case.rows], torch.int64)
-    stored = tensors["weight"].dtype, float(metadata.get("softcap", 0)), float(metadata.get("scale", 1))
-    known = tensors.get(MODEL_LOGPROBS) if stored == (dtype, case.softcap or 0, case.scale) else None
+    stored = (
+        tensors["weight"].dtype,
+        float(metadata.get("softcap", 0)),
+        float(metadata.get("scale", 1)),
+    )
+    known = (
+        tensors.get(MODEL_LOGPROBS) if stored == (dtype, case.softcap or 0, case.scale) else None
+    )
     return Inputs(hidden, head, token_ids, None if known is None else known[: case.rows].to(device))
 
 

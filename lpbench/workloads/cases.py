@@ -26,7 +26,9 @@ class Case:
 
     def __post_init__(self) -> None:
         if self.k > self.vocab:
-            raise InputError(f'k = {self.k} is above the vocab of {self.vocab}; lower it or use "all"')
+            raise InputError(
+                f'k = {self.k} is above the vocab of {self.vocab}; lower it or use "all"'
+            )
 
     @property
     def id(self) -> str:

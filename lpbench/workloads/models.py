@@ -29,7 +29,9 @@ def capture_model(name: str, text_path: Path, folder: Path) -> Case:
     logprobs = []
     layer.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0][0]))
     with torch.no_grad():
-        for given, following in zip(tokens[:-1].split(window), tokens[1:].split(window), strict=True):
+        for given, following in zip(
+            tokens[:-1].split(window), tokens[1:].split(window), strict=True
+        ):
             logits = model(given[None]).logits[0]
             logprobs.append(logits.log_softmax(1).gather(1, following[:, None])[:, 0])
     tensors = {

@@ -1,0 +1,86 @@
+"""`predict_peak` and `plan`."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..basics.errors import InputError, located
+from ..basics.units import parse_bytes, parse_count, parse_dtype, parse_k
+from ..capacity.plans import FREE_SHARE, Plan
+from ..measuring.capacity_tasks import plan_for
+from ..measuring.messages import Device
+from ..predicting.tracing import predict
+from ..variants.head import Head
+from ..workloads.cases import Case
+from ..workloads.presets import choose_shape
+from ..workloads.specs import parse_device
+from .shapes import case_of
+
+
+def predict_peak(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+    """The bytes by which `fn(*args, **kwargs)` would raise `max_memory_allocated` on CUDA.
+
+    Tensors must be on the device "meta". It warns of operators that it assumes to have no scratch,
+    and raises `ValueError` if `fn` depends on a tensor's values.
+    """
+    for value in (*args, *kwargs.values()):
+        tensor = value.weight if isinstance(value, Head) else value
+        if isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.dim():
+            raise InputError(
+                f'predict_peak got a tensor on {tensor.device}; pass .to("meta") of it'
+            )
+    found = predict(partial(fn, *args, **kwargs))
+    if found.assumed:
+        warnings.warn(f"assumed to have no scratch: {', '.join(found.assumed)}", stacklevel=2)
+    return found.peak_bytes
+
+
+def plan(
+    head: Head | str | None = None,
+    *,
+    rows: int,
+    k: int | str = 0,
+    vocab: int | None = None,
+    hidden: int | None = None,
+    dtype: torch.dtype | str | None = None,
+    memory: int | str | None = None,
+    share: float = FREE_SHARE,
+    device: torch.device | str | None = None,
+    devices: Mapping[str, int | None] | None = None,
+    variant: str | None = None,
+    chunk_rows: int | None = None,
+    block_elements: int | None = None,
+) -> Plan:
+    """Choose a variant and options whose predicted forward peak fits `memory`.
+
+    `head` is a `Head` or a preset's name; or give `vocab` and `hidden`. Without `memory`, the
+    budget is `share` of the least free memory among `devices`, a mapping such as
+    `{"cuda:0": free_bytes}` that is detected if not given. Options that you set are kept, with a
+    warning if they will not fit.
+    """
+    if not 0 < share <= 1:
+        raise InputError(f"share is {share!r}; give a fraction above 0 and up to 1")
+    with located("rows"):
+        rows = parse_count(rows)
+    if isinstance(head, Head):
+        if (vocab, hidden, dtype) != (None, None, None):
+            raise InputError("the Head decides vocab, hidden and dtype; leave them out")
+        case = case_of(head, rows, parse_k(k))
+        device = device or (None if head.weight.is_meta or devices else head.weight.device)
+    else:
+        shape = vars(choose_shape(head, vocab, hidden))
+        case = Case(rows=rows, k=parse_k(k), dtype=parse_dtype(dtype or "float32"), **shape)
+    name = parse_device(
+        device or next(iter(devices or ()), "cuda" if torch.cuda.is_available() else "cpu")
+    )
+    known = None if devices is None else tuple(Device(each, free) for each, free in devices.items())
+    options = {"chunk_rows": chunk_rows, "block_elements": block_elements}
+    given = {option: value for option, value in options.items() if value is not None}
+    budget = None if memory is None else parse_bytes(memory)
+    best = plan_for(case, name, budget, share, variant, given, known)[0]
+    if given and not best.fits:
+        warnings.warn(best.notes[-1], stacklevel=2)
+    return best

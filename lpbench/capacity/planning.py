@@ -1,0 +1,129 @@
+"""Choose a variant and its options for a shape and a budget."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..basics.errors import InputError
+from ..basics.units import format_bytes, format_limit, parse_choice
+from ..variants import VARIANTS
+from ..variants.contract import require_positive
+from ..variants.scoring import BLOCK_ELEMENTS, CHUNK_ROWS
+from ..workloads.cases import Case
+from .plans import Plan
+from .search import largest
+from .sizing import peak_bytes, unseen_bytes
+
+FLOOR_ROWS = 16  # below this a chunk reads the whole weight for almost nothing
+CHUNK_SHARE = 7 / 8  # of the largest chunk, if giving up the rest lets blocks grow past one row
+
+
+@dataclass(frozen=True)
+class _Sizer:
+    case: Case
+    device: str
+    variant: str
+    budget: int
+
+    def need(self, options: dict[str, int]) -> int:
+        unseen = unseen_bytes(self.case, self.device, self.variant)
+        return peak_bytes(self.case, self.device, self.variant, options) + unseen
+
+    def largest_chunk(self, options: dict[str, int], low: int) -> int:
+        def need(rows: int) -> int:
+            return self.need(options | {"chunk_rows": rows})
+
+        return largest(need, self.budget, low, self.case.rows)
+
+    def largest_block(self, chunk_rows: int) -> int:
+        width = self.case.top + 1
+
+        def need(rows: int) -> int:
+            return self.need({"chunk_rows": chunk_rows, "block_elements": rows * width})
+
+        most = max(1, min(chunk_rows, self.case.rows, BLOCK_ELEMENTS // width))
+        return max(1, largest(need, self.budget, 1, most)) * width
+
+    def choose(self, given: dict[str, int]) -> dict[str, int]:
+        floor, options = min(FLOOR_ROWS, self.case.rows), dict(given)
+        if "block_elements" in option_names(self.variant) and "block_elements" not in given:
+            chunk = given.get("chunk_rows")
+            if chunk is None:
+                chunk = self.largest_chunk({"block_elements": 1}, floor)
+                if chunk < self.case.rows:
+                    chunk = max(floor, math.ceil(chunk * CHUNK_SHARE))
+                floor = chunk
+            options["block_elements"] = self.largest_block(chunk)
+        if "chunk_rows" in option_names(self.variant) and "chunk_rows" not in given:
+            options["chunk_rows"] = max(floor, self.largest_chunk(options, floor))
+        return dict(sorted(options.items(), reverse=True))
+
+
+def option_names(variant: str) -> list[str]:
+    return list(VARIANTS[variant].__kwdefaults__ or ())
+
+
+def share_of_free(free_bytes: Sequence[int | None], share: float) -> tuple[int | None, str]:
+    """A budget and where it came from. The smallest device decides: scratch is not shared."""
+    if not free_bytes or None in free_bytes:
+        return None, "free memory could not be detected, so the defaults are kept; give a budget"
+    least = min(size or 0 for size in free_bytes)
+    whose = f"the smallest of {len(free_bytes)} devices" if len(free_bytes) > 1 else "the device"
+    return int(
+        least * share
+    ), f"the budget is {format_limit(share)} of the {format_bytes(least)} free on {whose}"
+
+
+def candidates(
+    case: Case, device: str, budget: int | None, variant: str | None, given: dict[str, int]
+) -> list[Plan]:
+    """A plan for each variant worth trying, the preferred first. Options in `given` are kept."""
+    names = ["row_capped"] if given else ["fused", "row_capped"]
+    if variant is not None:
+        names = [parse_choice("variant", variant, tuple(VARIANTS))]
+    for option, value in given.items():
+        require_positive(option, value)
+        if option not in option_names(names[0]):
+            raise InputError(f"{names[0]} has no option {option}; leave it out or use row_capped")
+    plans = [_plan_variant(case, device, budget, name, given) for name in names]
+    return [plan for plan in plans if plan.fits] or sorted(plans, key=lambda plan: plan.peak_bytes)
+
+
+def most_rows(
+    case: Case, device: str, budget: int, variant: str | None, given: dict[str, int]
+) -> int:
+    """How many rows, up to the case's, some plan would fit."""
+
+    def least_need(rows: int) -> int:
+        smaller = dataclasses.replace(case, rows=rows)
+        plans = candidates(smaller, device, 0, variant, given)
+        return min(plan.peak_bytes + unseen_bytes(smaller, device, plan.variant) for plan in plans)
+
+    return largest(least_need, budget, 1, case.rows)
+
+
+def _plan_variant(
+    case: Case, device: str, budget: int | None, name: str, given: dict[str, int]
+) -> Plan:
+    if budget is None:
+        defaults = {"chunk_rows": CHUNK_ROWS, "block_elements": BLOCK_ELEMENTS}
+        options = {option: defaults[option] for option in option_names(name)} | given
+        return Plan(name, options, peak_bytes(case, device, name, options), None, True)
+    sizer = _Sizer(case, device, name, budget)
+    options = sizer.choose(given)
+    peak, unseen = peak_bytes(case, device, name, options), unseen_bytes(case, device, name)
+    notes, fits = [], peak + unseen <= budget
+    if unseen:
+        notes.append(f"{format_bytes(unseen)} of the budget is kept for topk's own buffers")
+    if case.output_bytes > budget:
+        size = format_bytes(case.output_bytes)
+        notes.append(f"the outputs alone, {size}, exceed the budget; lower the rows or k")
+    elif not fits and given:
+        chosen = ", ".join(f"{option}={value}" for option, value in given.items())
+        notes.append(f"{chosen} is kept as you set it, but will not fit the budget")
+    elif not fits and "chunk_rows" in options:
+        notes.append(f"the floor of {options['chunk_rows']} rows a chunk stops it from fitting")
+    elif not fits:
+        notes.append(f"{name} has no option that would make it fit; try row_capped")
+    return Plan(name, options, peak, budget, fits, tuple(notes))

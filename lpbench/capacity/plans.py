@@ -1,0 +1,17 @@
+"""A plan. No torch here, so the command line can hold one."""
+
+from dataclasses import dataclass
+
+FREE_SHARE = 0.8  # of a device's free memory, when no budget is given; the rest absorbs fragments
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Call `prompt_logprobs(..., variant=plan.variant, **plan.options)`."""
+
+    variant: str
+    options: dict[str, int]
+    peak_bytes: int  # predicted, for the forward pass
+    budget_bytes: int | None  # None if memory could not be detected
+    fits: bool
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,69 @@
+"""Predicted peaks of the built-in variants, quickly enough to search over."""
+
+import dataclasses
+import functools
+
+import torch
+
+from ..predicting import cpu_rules, cuda_rules
+from ..predicting.cases import predict_case
+from ..predicting.tracing import predict
+from ..variants import VARIANTS
+from ..variants.contract import allocate_outputs
+from ..variants.scoring import BLOCK_ELEMENTS, CHUNK_ROWS, score
+from ..workloads.calling import Loaded
+from ..workloads.cases import Case
+from ..workloads.inputs import generate_inputs
+from ..workloads.specs import VariantSpec
+
+
+def peak_bytes(case: Case, device: str, variant: str, options: dict[str, int]) -> int:
+    """`device` is "cpu" or "cuda"."""
+    if variant == "row_capped":
+        return _row_capped(case, device, **options)
+    spec = VariantSpec(variant, variant, options=options)
+    return predict_case(Loaded(spec, VARIANTS[variant]), case, device).peak_bytes
+
+
+def unseen_bytes(case: Case, device: str, variant: str) -> int:
+    """Memory that a budget must leave room for, although no peak counts it."""
+    uses_topk = device == "cpu" and case.k != 0 and variant != "fused"
+    return cpu_rules.topk_heap_bytes(case.vocab) if uses_topk else 0
+
+
+def _row_capped(
+    case: Case, device: str, chunk_rows: int = CHUNK_ROWS, block_elements: int = BLOCK_ELEMENTS
+) -> int:
+    """Its blocks are independent, so each size is traced once, and not once for every block.
+
+    A test holds this to the trace of the whole call.
+    """
+    block_rows, peak = max(1, block_elements // (case.top + 1)), 0
+    threads = torch.get_num_threads()
+    for chunk in _sizes(case.rows, chunk_rows):
+        projecting, held = _projection(dataclasses.replace(case, rows=chunk), device, threads)
+        blocks = [dataclasses.replace(case, rows=rows) for rows in _sizes(chunk, block_rows)]
+        peak = max(peak, projecting, *(held + _scoring(block, device) for block in blocks))
+    outputs = functools.partial(allocate_outputs, case.rows, case.top, torch.device("meta"))
+    return predict(outputs, device).peak_bytes + peak
+
+
+def _sizes(count: int, step: int) -> set[int]:
+    return {min(count, step), count % step} - {0}
+
+
+@functools.lru_cache(maxsize=4096)
+def _projection(case: Case, device: str, _threads: int) -> tuple[int, int]:
+    """Its peak, and the logits that it leaves."""
+    inputs = generate_inputs(case, "meta")
+    found = predict(functools.partial(inputs.head.logits, inputs.hidden), device)
+    granule = (cuda_rules if device == "cuda" else cpu_rules).GRANULE_BYTES
+    held = case.rows * (case.vocab + case.padding) * inputs.hidden.element_size()
+    return found.peak_bytes, held + -held % granule
+
+
+@functools.lru_cache(maxsize=4096)
+def _scoring(case: Case, device: str) -> int:
+    inputs = generate_inputs(case, "meta")
+    logits = inputs.head.logits(inputs.hidden)
+    return predict(functools.partial(score, logits, inputs.token_ids, case.top), device).peak_bytes

@@ -1,0 +1,49 @@
+"""`lpbench accept`."""
+
+import argparse
+from pathlib import Path
+
+from ..basics.errors import InputError
+from ..basics.units import counted
+from ..engine.waiving import waive
+from ..runs.baselines import DEFAULT_FOLDER, accept
+from ..runs.storage import read_paired_base, read_run
+from ..workloads.suite import find_suite
+from . import arguments as shared
+from .console import print_json, say, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run file")
+    how = parser.add_mutually_exclusive_group()
+    help = f"the folder of baselines (default: {DEFAULT_FOLDER})"
+    how.add_argument("--baseline", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help=help)
+    help = "for a paired gate's run: add a waiver to the suite for each regression"
+    how.add_argument("--waive", metavar="REASON", help=help)
+    parser.add_argument(
+        "--suite", help="with --waive, the suite file (default: the one that was run)"
+    )
+    shared.add_only(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    run, only = read_run(arguments.run), tuple(arguments.only)
+    if arguments.waive is None:
+        path, count = accept(run, arguments.baseline, only)
+        message = f"{path} now holds {counted(count, 'measurement')} of this run; commit it"
+        if run.pair:
+            say("note: `gate --against` does not read baselines; for it, use --waive REASON")
+    else:
+        base = read_paired_base(arguments.run, run)
+        if base is None:
+            raise InputError(
+                f"{arguments.run} has no paired base beside it; accept it without --waive"
+            )
+        path = find_suite(arguments.suite or run.suite_file)
+        count = waive(path, base, run, arguments.waive, only)
+        message = f"added {counted(count, 'waiver')} to {path}; commit it with the change"
+    if arguments.json:
+        print_json({"path": str(path), "count": count})
+    else:
+        show(message)
+    return 0

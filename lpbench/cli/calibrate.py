@@ -1,0 +1,70 @@
+"""`lpbench calibrate`."""
+
+import argparse
+
+from ..basics.units import format_limit, parse_count, parse_percent
+from ..engine.calibration import Calibration, calibrate
+from . import arguments as shared
+from .console import print_json, show
+from .progress import progress
+
+SLOWDOWNS = (0.07, 0.10, 0.20)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_suite(parser)
+    count = shared.typed(lambda text: parse_count(text, least=0))
+    parser.add_argument(
+        "--gates",
+        type=shared.typed(parse_count),
+        default=10,
+        help="of unchanged code (default: 10)",
+    )
+    parser.add_argument(
+        "--planted", type=count, default=3, help="gates for each slowdown (default: 3)"
+    )
+    shared.add_list(
+        parser, "--slowdowns", parse_percent, "planted in one case (default: 7%%,10%%,20%%)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    suite, options = shared.suite_of(arguments), shared.options_of(arguments)
+    sizes = (
+        tuple(dict.fromkeys(filter(None, arguments.slowdowns or SLOWDOWNS)))
+        if arguments.planted
+        else ()
+    )
+    with progress() as observer:
+        found = calibrate(suite, options, arguments.gates, sizes, arguments.planted, observer)
+    if arguments.json:
+        print_json(found)
+    else:
+        show(*_summary(found))
+    return 0
+
+
+def _summary(found: Calibration) -> list[str]:
+    from scipy.special import betaincinv  # slow to import
+
+    alarms, gates = found.false_alarms, found.gates
+    most = (
+        betaincinv(alarms + 1, gates - alarms, 0.95) if alarms < gates else 1
+    )  # Clopper and Pearson
+    lines = [
+        f"unchanged code: {alarms} false alarms in {gates} gates (the rate is under {most:.0%}, "
+        f"with 95% confidence); {found.undecided_gates} could not judge",
+        f"  {found.unchanged_cases} of {found.cases} cases were found unchanged",
+        *(
+            f"{format_limit(each.slowdown)} slower in one case: caught in {each.caught} of {each.gates} "
+            f"gates, called unchanged in {each.passed_as_unchanged}"
+            for each in found.detections
+        ),
+        f"a gate took {found.median_gate_seconds:.0f} s, and at most {found.longest_gate_seconds:.0f} s",
+    ]
+    if found.supported_limit is not None:
+        lines.append(
+            f"estimated from the noise, this machine supports a latency limit of "
+            f"{found.supported_limit:.1%} or more within the budget"
+        )
+    return lines

@@ -1,0 +1,74 @@
+"""`lpbench check`."""
+
+import argparse
+
+from ..basics.errors import InputError
+from ..basics.units import ITEM_BYTES, parse_dtype
+from ..engine.single import EdgeResult, check_edges, list_devices, lone_side
+from ..reporting.text import columns
+from ..runs.schema import PREDICTED
+from ..workloads.specs import parse_device
+from . import arguments as shared
+from . import naming
+from .console import print_json, show
+from .progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("variant", metavar="VARIANT", help=naming.VARIANT_HELP)
+    naming.add_declarations(parser)
+    shared.add_list(parser, "--dtype", parse_dtype, "default: float32, float16 and bfloat16")
+    shared.add_list(parser, "--device", parse_device, "default: all found")
+    shared.add_timeout(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    spec, dtypes = naming.variant_of(arguments), tuple(dict.fromkeys(arguments.dtype or ITEM_BYTES))
+    if PREDICTED in arguments.device or not spec.outputs:
+        raise InputError(
+            "a prediction or a floor has no output to check; name a real device and variant"
+        )
+    with lone_side(arguments.timeout) as side, progress() as observer:
+        devices = [
+            each.name
+            for each in list_devices(side, tuple(arguments.device))
+            if spec.runs_on(each.name)
+        ]
+        if not devices:
+            raise InputError(
+                f"{spec.name} runs only on {', '.join(spec.devices)}, which is not here"
+            )
+        results = check_edges(side, spec, dtypes, devices, observer)
+    failed = [each for each in results if each.status not in ("ok", "advice")]
+    if arguments.json:
+        print_json(
+            {"verdict": "fail" if failed else "pass", "variant": spec.name, "results": results}
+        )
+    else:
+        ending = (
+            f"fails {len(failed)} of {len(results)} checks" if failed else "passes every edge case"
+        )
+        show(
+            *_table(results, dtypes),
+            "",
+            *_reasons(results),
+            f"{'FAIL' if failed else 'PASS'}: {spec.name} {ending}",
+        )
+    return 1 if failed else 0
+
+
+def _table(results: list[EdgeResult], dtypes: tuple[str, ...]) -> list[str]:
+    rows: dict[tuple[str, str], list[str]] = {}
+    for each in results:
+        rows.setdefault((each.name, each.device), []).append(each.status)
+    body = [[*key, *statuses] for key, statuses in rows.items()]
+    return columns([["edge case", "device", *dtypes], *body], "<" * (2 + len(dtypes)))
+
+
+def _reasons(results: list[EdgeResult]) -> list[str]:
+    """The first for each edge case."""
+    first = {(each.name, each.status): each for each in reversed(results) if each.status != "ok"}
+    return [
+        f"{e.status}: {e.name} ({e.dtype}, {e.device}): {e.reason}"
+        for e in reversed(first.values())
+    ]

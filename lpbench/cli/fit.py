@@ -1,0 +1,78 @@
+"""`lpbench fit`."""
+
+import argparse
+import dataclasses
+
+from ..basics.errors import InputError
+from ..basics.units import format_bytes, parse_count
+from ..capacity.search import Fit
+from ..engine.single import fit_rows, list_devices, lone_side, probe_rows
+from ..measuring.messages import Job
+from ..runs.schema import PREDICTED
+from ..workloads.specs import parse_device
+from . import arguments as shared
+from . import naming
+from .console import print_json, show
+from .progress import progress
+
+MOST_ROWS = 32_768
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = shared.typed(parse_count)
+    parser.add_argument(
+        "--variant", default="row_capped", help=f"{naming.VARIANT_HELP} (default: row_capped)"
+    )
+    naming.add_shape(parser, "try just this size, with no search", needs_rows=False)
+    naming.add_declarations(parser)
+    help = "cpu, cuda, cuda:N or cuda-predicted (default: the smallest card, or else cpu)"
+    parser.add_argument("--device", type=shared.typed(parse_device), help=help)
+    shared.add_memory_limit(parser)
+    parser.add_argument("--max-rows", type=count, default=MOST_ROWS, help=f"default: {MOST_ROWS}")
+    parser.add_argument(
+        "--probes", type=count, default=6, help="the most real calls to try (default: 6)"
+    )
+    shared.add_timeout(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    case = naming.case_of(arguments, arguments.rows or arguments.max_rows)
+    spec, limit = naming.variant_of(arguments), arguments.memory_limit
+    if arguments.device == PREDICTED and limit is None:
+        raise InputError(f"{PREDICTED} has no memory of its own; give --memory-limit, such as 18GB")
+    with lone_side(arguments.timeout, limit) as side, progress() as observer:
+        devices = list_devices(side, (arguments.device,) if arguments.device else ())
+        device = min(devices, key=lambda each: (each.name == "cpu", each.free_bytes or 0))
+        side.call("probing:load", type(None), spec=spec)
+        job = Job(case, spec, device.name)
+        if arguments.rows:
+            probe = probe_rows(side, job, arguments.rows)
+            found = Fit(probe.rows * probe.fits, None if probe.fits else probe.rows, (probe,))
+        else:
+            room = limit or (device.free_bytes and max(1, device.free_bytes - case.input_bytes))
+            found = fit_rows(side, job, room, arguments.probes, observer)
+    predicted = device.name == PREDICTED
+    if arguments.json:
+        about = {"variant": spec.name, "device": device.name, "memory_limit_bytes": limit}
+        print_json(dataclasses.asdict(found) | about | {"predicted": predicted, "pass": "forward"})
+    else:
+        within = format_bytes(limit) if limit else "the free memory"
+        how = "predicted" if predicted else "measured"
+        show(
+            f"{spec.name} within {within} on {device.name} ({how}, forward pass only):",
+            _answer(found),
+        )
+    return 0 if found.rows else 1
+
+
+def _answer(found: Fit) -> str:
+    if not found.rows:
+        step = (
+            "; to try fewer, lower --max-rows"
+            if (found.first_failure or 0) > 1 and found.probes[1:]
+            else ""
+        )
+        return f"nothing fits: the smallest size tried, {found.first_failure:,} rows, failed{step}"
+    peak = next(each.peak_bytes for each in found.probes if each.rows == found.rows)
+    edge = f"{found.first_failure:,} do not" if found.first_failure else "no more were tried"
+    return f"{found.rows:,} rows fit, with a peak of {format_bytes(peak or 0)}; {edge}"

@@ -1,0 +1,73 @@
+"""`lpbench plan`."""
+
+import argparse
+
+from ..basics.errors import InputError
+from ..basics.units import format_bytes, format_limit, parse_bytes, parse_percent
+from ..capacity.plans import FREE_SHARE
+from ..engine.single import fastest, list_devices, lone_side, plan_case
+from ..runs.schema import PREDICTED
+from ..workloads.specs import parse_device
+from . import naming
+from .arguments import typed
+from .console import print_json, show
+from .progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--variant", help="a built-in variant (default: fused if it fits, else row_capped)"
+    )
+    naming.add_shape(parser, "tokens to score")
+    naming.add_options(parser)
+    help = "cpu, cuda, cuda:N or cuda-predicted (default: cuda if there is a card, or else cpu)"
+    parser.add_argument("--device", type=typed(parse_device), help=help)
+    parser.add_argument(
+        "--memory", type=typed(parse_bytes), metavar="SIZE", help="what the call may take"
+    )
+    help = f"without --memory, the share of the free memory (default: {format_limit(FREE_SHARE)}%)"
+    parser.add_argument(
+        "--share", type=typed(parse_percent), default=FREE_SHARE, metavar="PERCENT", help=help
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="time the best few, and take the fastest"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    case, given = naming.case_of(arguments, arguments.rows), naming.options_of(arguments)
+    if not 0 < arguments.share <= 1:
+        raise InputError("--share must be above 0% and at most 100%")
+    if arguments.tune and arguments.device == PREDICTED:
+        raise InputError(f"--tune times real calls, which {PREDICTED} cannot make; leave it out")
+    with lone_side() as side, progress() as observer:
+        real = list_devices(side, (arguments.device,) if arguments.device else ())[-1].name
+        device = arguments.device or real.partition(":")[0]
+        wishes = {
+            "share": arguments.share,
+            "variant": arguments.variant,
+            "given": given,
+            "tuning": arguments.tune,
+        }
+        plans = plan_case(side, case, device, arguments.memory, **wishes)
+        plan = (
+            fastest(side, case, real, plans, observer)
+            if arguments.tune and plans[0].fits
+            else plans[0]
+        )
+    if arguments.json:
+        print_json(vars(plan) | {"device": device, "predicted": True, "pass": "forward"})
+    else:
+        settings = ", ".join(
+            [f'variant="{plan.variant}"', *(f"{n}={v}" for n, v in plan.options.items())]
+        )
+        peak = f"predicted peak on {device}, forward pass only: {format_bytes(plan.peak_bytes)}"
+        if plan.budget_bytes is not None:
+            peak += f", which {'fits' if plan.fits else 'DOES NOT FIT'} in {format_bytes(plan.budget_bytes)}"
+        show(
+            settings,
+            peak,
+            *(f"{'note' if plan.fits else 'warning'}: {note}" for note in plan.notes),
+        )
+    # A value that the user set wins, so for it a warning is enough.
+    return 0 if plan.fits or given else 1

@@ -1,0 +1,67 @@
+"""`lpbench predict`."""
+
+import argparse
+import dataclasses
+
+from ..basics.errors import InputError
+from ..basics.units import format_bytes, format_change
+from ..engine.single import list_devices, lone_side
+from ..measuring.messages import Inspection, Job
+from ..reporting.wording import holder_line
+from ..runs.schema import PREDICTED
+from . import naming
+from .console import print_json, show
+
+# The allocator hands out a whole block when under 1 MiB of it would be left.
+VERIFY_SHARE, VERIFY_FLOOR_BYTES = 0.02, 8 * 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--variant", default="row_capped", help=f"{naming.VARIANT_HELP} (default: row_capped)"
+    )
+    naming.add_shape(parser, "tokens to score")
+    naming.add_declarations(parser)
+    parser.add_argument(
+        "--verify", action="store_true", help="measure it on a card too; exit 1 if over 2%% apart"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    job = Job(naming.case_of(arguments, arguments.rows), naming.variant_of(arguments), PREDICTED)
+    measured = None
+    with lone_side() as side:
+        cards = [device.name for device in list_devices(side)[1:]] if arguments.verify else []
+        if arguments.verify and not cards:
+            raise InputError("--verify needs a CUDA device, and none was found; leave it out")
+        side.call("probing:load", type(None), spec=job.variant)
+        found = side.call("inspecting:predict", Inspection, job=job)
+        if cards:
+            on_card = dataclasses.replace(job, device=cards[0])
+            measured = side.call("inspecting:measure_peak", Inspection, job=on_card).peak_bytes
+    peak = found.peak_bytes or 0
+    agrees = measured is None or abs(peak - measured) <= max(
+        VERIFY_SHARE * measured, VERIFY_FLOOR_BYTES
+    )
+    if arguments.json:
+        about = job.case.subject_fields(job.variant.name, PREDICTED) | {"predicted": True}
+        account = {"peak_bytes": peak, "output_bytes": found.output_bytes, "holders": found.holders}
+        verified = {} if measured is None else {"measured_peak_bytes": measured, "agrees": agrees}
+        print_json(about | account | found.details | verified)
+        return 0 if agrees else 1
+    lines = [
+        f"{job.variant.name} on {job.case.id}",
+        f"predicted CUDA peak: {format_bytes(peak)}, held by",
+    ]
+    lines += [f"  {holder_line(holder)}" for holder in found.holders]
+    if route := found.details.get("route"):
+        lines.append(f"route: {route}")
+    if assumed := found.details["assumed_no_scratch"]:
+        lines.append(f"assumed to have no scratch: {', '.join(assumed)}")
+    if measured is not None:
+        gap = format_change(max(peak, 1) / max(measured, 1))
+        lines.append(
+            f"measured on {cards[0]}: {format_bytes(measured)}; the prediction is {gap} off"
+        )
+    show(*lines)
+    return 0 if agrees else 1

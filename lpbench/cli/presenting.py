@@ -1,0 +1,48 @@
+"""Show a judged run: on the terminal or as JSON, in GitHub's step summary, and as HTML."""
+
+import argparse
+import os
+from pathlib import Path
+
+from ..engine.output import Output, default_path
+from ..reporting import markdown, text
+from ..reporting.report import Report
+from ..workloads.suite import Suite
+from .console import print_json, say
+
+
+def output_for(arguments: argparse.Namespace, suite: Suite) -> Output:
+    shard = f".shard{arguments.shard.index}of{arguments.shard.count}" if arguments.shard else ""
+    return Output(arguments.out or default_path(suite.name + shard))
+
+
+def present(report: Report, arguments: argparse.Namespace, **more_json: object) -> int:
+    if arguments.json:
+        print_json(more_json | vars(report.verdict))
+    else:
+        print(text.table(report), text.verdict(report), sep="\n", end="", flush=True)
+    if report.base or report.verdict.verdict != "pass":
+        add_to_step_summary(report)
+    if arguments.report:
+        write_html(report, arguments.report)
+    return report.verdict.exit_code
+
+
+def write_html(report: Report, folder: Path) -> Path:
+    from ..reporting.html.site import write_site  # pandas and matplotlib take a second to import
+
+    page = write_site(report, folder)
+    say(f"report: {page}")
+    return page
+
+
+def add_to_step_summary(report: Report, everything: bool = False) -> None:
+    """It is a file, so it needs no token and works for a pull request from a fork."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                room = markdown.STEP_SUMMARY_BYTES - file.tell()
+                most = room if everything else min(room, markdown.COMMENT_BYTES)
+                file.write(markdown.render(report, everything, max(most, 1)) + "\n")
+        except OSError as error:
+            say(f"the step summary could not be written: {error.strerror}")

@@ -1,0 +1,1 @@
+"""The rounds of a run or a gate, git revisions, calibration and bisection."""

@@ -1,0 +1,131 @@
+"""Run the paired gate where the truth is known, and count its mistakes."""
+
+import contextlib
+import math
+import statistics
+import time
+from dataclasses import dataclass
+
+from ..basics.errors import InputError
+from ..basics.units import format_limit
+from ..gating.findings import Verdict
+from ..gating.judging import judge
+from ..gating.statistics import LOOKS, margins, pair_logs, trimmed_mean
+from ..runs.schema import Key, Run
+from ..workloads.suite import Suite
+from .bench import Bench
+from .options import Observer, Options
+from .running import Record, header, measure
+from .timing import BUDGET_SECONDS, SUSPECT_SHARE
+
+_NINE_IN_TEN = 1.28  # standard deviations
+
+
+@dataclass(frozen=True)
+class Detection:
+    slowdown: float
+    gates: int
+    caught: int  # the planted case was found to have regressed
+    passed_as_unchanged: int  # the worst mistake, if the slowdown is over the limit
+
+
+@dataclass(frozen=True)
+class Calibration:
+    gates: int  # of unchanged code
+    false_alarms: int
+    undecided_gates: int
+    cases: int  # latency findings in those gates
+    unchanged_cases: int
+    detections: tuple[Detection, ...]
+    median_gate_seconds: float
+    longest_gate_seconds: float
+    supported_limit: float | None  # nine in ten unchanged cases would be decided at it
+
+
+@dataclass(frozen=True)
+class _Trial:
+    verdict: Verdict
+    planted: Key | None
+    seconds: float
+    limits: list[float]
+
+
+def calibrate(
+    suite: Suite,
+    options: Options,
+    gates: int,
+    slowdowns: tuple[float, ...],
+    planted_gates: int,
+    observer: Observer,
+) -> Calibration:
+    """Each trial is a whole gate in new processes. The planted case moves on with each one."""
+    sizes = [0.0] * gates + [size for size in slowdowns for _ in range(planted_gates)]
+    observer.stage("calibrating", len(sizes))
+    trials: dict[float, list[_Trial]] = {size: [] for size in (0.0, *slowdowns)}
+    for size in sizes:
+        trials[size].append(trial := _trial(suite, options, size, len(trials[size])))
+        what = f"{format_limit(size)} slower" if size else "unchanged"
+        observer.step(f"{what}: {trial.verdict.verdict} in {trial.seconds:.0f} s")
+    plain = trials.pop(0.0)
+    cases = [f.verdict for trial in plain for f in trial.verdict.findings if f.metric == "latency"]
+    limits = sorted(limit for trial in plain for limit in trial.limits)
+    seconds = [trial.seconds for group in (plain, *trials.values()) for trial in group]
+    return Calibration(
+        gates=len(plain),
+        false_alarms=sum(trial.verdict.verdict == "fail" for trial in plain),
+        undecided_gates=sum(trial.verdict.verdict == "unknown" for trial in plain),
+        cases=len(cases),
+        unchanged_cases=cases.count("unchanged"),
+        detections=tuple(_detection(size, group) for size, group in trials.items()),
+        median_gate_seconds=statistics.median(seconds),
+        longest_gate_seconds=max(seconds),
+        supported_limit=limits[len(limits) * 9 // 10] if limits else None,
+    )
+
+
+def _trial(suite: Suite, options: Options, slowdown: float, number: int) -> _Trial:
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        bench = Bench(suite, options, Observer(), stack)
+        bench.check_variants()
+        timed = [task for task in bench.tasks if not task.predicted]
+        if not timed:
+            raise InputError("there is nothing to time; check --only and --device")
+        base, new = (
+            Record(bench.side(suite.variants), header(bench, pair="trial", side=name, waivers=()))
+            for name in ("base", "new")
+        )
+        planted = timed[number % len(timed)].key if slowdown else None
+        new.side.slowdowns = {planted: slowdown} if planted else {}
+        old, run = measure(bench, base, new, started)
+    assert old is not None
+    if broken := [each for each in run.measurements if each.status not in ("ok", "skipped")]:
+        raise InputError(
+            f"{broken[0].name} is {broken[0].status}; fix it or leave it out with --only"
+        )
+    budget = options.budget_seconds or suite.budget_seconds or BUDGET_SECONDS
+    seconds = time.monotonic() - started
+    return _Trial(judge(old, run), planted, seconds, _supported_limits(old, run, budget, seconds))
+
+
+def _supported_limits(old: Run, run: Run, budget: float, seconds: float) -> list[float]:
+    """For each case, the limit that its noise would allow if every case used the whole budget."""
+    before = old.by_key()
+    cases = [logs for m in run.measurements if len(logs := pair_logs(before[m.key], m)) > 1]
+    if not cases:
+        return []
+    affordable = statistics.fmean(map(len, cases)) * budget * (1 - SUSPECT_SHARE) / seconds
+    pairs = max((look for look in LOOKS if look <= affordable), default=LOOKS[0])
+    freedom = trimmed_mean([0.0] * pairs)[2]
+    errors = [trimmed_mean(logs)[1] * math.sqrt(len(logs) / pairs) for logs in cases]
+    return [math.expm1(margins(e, freedom, 1, len(LOOKS))[1] + _NINE_IN_TEN * e) for e in errors]
+
+
+def _detection(slowdown: float, trials: list[_Trial]) -> Detection:
+    found = [
+        each.verdict
+        for trial in trials
+        for each in trial.verdict.findings
+        if each.metric == "latency" and each.key == trial.planted
+    ]
+    return Detection(slowdown, len(trials), found.count("regressed"), found.count("unchanged"))

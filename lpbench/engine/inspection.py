@@ -1,0 +1,67 @@
+"""The first pass: check every output and meter every peak."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..basics.errors import InputError
+from ..measuring.messages import Fault, Inspection, Origins
+from .options import Observer
+from .schedule import Task
+from .side import Side
+
+
+def inspect_all(
+    tasks: list[Task], sides: list[Side], meter: bool, observer: Observer, save: Callable[[], None]
+) -> None:
+    pending = [
+        (side, task) for side in sides for task in tasks if task.key not in side.measurements
+    ]
+    observer.stage("checking", len(pending))
+    for index, (side, task) in enumerate(pending):
+        if index and side is not pending[index - 1][0]:
+            pending[index - 1][0].stop()  # its inputs and cached blocks would crowd this side
+        _inspect(side, task, meter)
+        base = " (base)" if side.is_base else ""
+        observer.step(f"{task.name}{base}: {side.measurements[task.key].status}")
+        save()
+    for side in sides:
+        side.stop()
+
+
+def _inspect(side: Side, task: Task, meter: bool) -> None:
+    spec = side.specs[task.variant]
+    if not spec.runs_on(task.device):
+        side.record(task, status="skipped", reason=f"it runs only on {', '.join(spec.devices)}")
+        return
+    at_revision = bool(side.setup.tree.revision)
+    if at_revision and task.variant not in side.origins:
+        side.stop()  # in a fresh process, whatever is loaded was loaded for this variant
+    try:
+        found = side.call("inspecting:inspect", Inspection, job=side.job(task), meter=meter)
+        loaded = side.call("probing:origins", Origins)
+    except InputError as error:
+        if not at_revision:
+            raise
+        side.stop()
+        side.record(task, status="skipped", reason=f"new: the base cannot run it ({error})")
+        return
+    except Fault as fault:
+        if at_revision and fault.reason.startswith(("ImportError", "ModuleNotFoundError")):
+            side.record(task, status="skipped", reason=f"new: the base cannot run it ({fault})")
+        else:
+            side.record(task, status=fault.status, reason=fault.reason)
+        return
+    side.sources |= loaded.own
+    side.shared.update(loaded.shared)
+    if _is_all_new(side.origins.setdefault(task.variant, loaded)):
+        side.record(task, status="skipped", reason="new: none of its code is in the base")
+    else:
+        side.record(task, status="ok", **vars(found))
+
+
+def _is_all_new(origins: Origins) -> bool:
+    """An adapter alone may be new. With new helpers too, a package's bare entry proves nothing."""
+    own = [
+        name for name in origins.own if len(origins.borrowed) < 2 or Path(name).stem != "__init__"
+    ]
+    return bool(origins.borrowed) and not own

@@ -1,0 +1,54 @@
+"""How a run is asked for, and who is told about its progress."""
+
+import shlex
+from dataclasses import dataclass
+
+from ..measuring.messages import DEFAULT_TIMEOUT_SECONDS
+from ..runs.schema import Measurement, Shard
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ("latency", "memory")  # outputs are always checked
+    memory_limit_bytes: int | None = None
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    shard: Shard | None = None
+    resume: bool = False
+    budget_seconds: float | None = None
+    require: tuple[str, ...] = ()
+    strict: bool = False
+    base_python: str | None = None
+
+    def flags(self) -> list[str]:
+        """Those that repeat this run. Paths of this machine are left out."""
+        values = [
+            *(("--device", device) for device in self.devices),
+            *(("--only", pattern) for pattern in self.only),
+            ("--metrics", self.metrics != Options.metrics and (",".join(self.metrics) or "output")),
+            ("--memory-limit", self.memory_limit_bytes),
+            ("--timeout", self.timeout_seconds != Options.timeout_seconds and self.timeout_seconds),
+            ("--shard", self.shard and f"{self.shard.index}/{self.shard.count}"),
+            ("--budget", self.budget_seconds),
+            ("--require", ",".join(self.require)),
+            ("--base-python", self.base_python and "BASE_PYTHON"),
+        ]
+        words = [f"{flag} {shlex.quote(str(value))}" for flag, value in values if value]
+        return words + ["--strict"] * self.strict
+
+
+class Observer:
+    """Hears what the engine does. This one ignores it."""
+
+    def stage(self, name: str, steps: int) -> None:
+        """A stage begins, or learns that it has another number of steps."""
+
+    def step(self, text: str) -> None:
+        """One step of the stage is done."""
+
+    def measured(self, measurement: Measurement) -> None:
+        """A measurement of the new side has begun, or has changed."""
+
+    def totals(self, worker: str, totals: dict[str, int]) -> None:
+        """One worker's cumulative counts."""

@@ -1,0 +1,64 @@
+"""Accept a paired gate's regressions by writing waivers into the suite."""
+
+import codecs
+import datetime
+import glob
+import json
+import math
+import tomllib
+from pathlib import Path
+
+from ..basics.errors import InputError
+from ..basics.files import read_text, write_atomically
+from ..gating.findings import Finding
+from ..gating.judging import judge
+from ..runs.schema import Run
+from ..workloads.suite import MOST_BYTES, read_suite
+
+# Once the change is merged the base has it too, and a waiver that stayed would excuse a second one.
+WAIVER_DAYS = 14
+
+
+def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -> int:
+    """Returns how many were added. A wrong output is never waived this way."""
+    if not reason.strip():
+        raise InputError("a waiver needs a reason")
+    suite = read_suite(path)
+    if suite.name != run.suite:
+        raise InputError(f"this is a run of {run.suite}, not of {path}; name its file with --suite")
+    failures = [
+        f
+        for f in judge(base, run).failures
+        if f.metric != "output" and (not only or f.matches(only))
+    ]
+    if not failures:
+        raise InputError("this run has no regression of latency, memory or coverage to waive")
+    expires = datetime.datetime.now(datetime.UTC).date() + datetime.timedelta(WAIVER_DAYS)
+    text = read_text(path, MOST_BYTES)
+    entries = dict.fromkeys(_entry(finding, reason, expires) for finding in failures)
+    added = [entry for entry in entries if entry not in text]
+    text = "\n".join([text.rstrip("\n") + "\n", *added])
+    try:
+        tomllib.loads(text)
+    except ValueError:
+        raise InputError(
+            f"{path} writes `waive` inline; rewrite it as [[waive]] entries first"
+        ) from None
+    saved = (
+        path.read_bytes()
+    )  # keep its mark and line endings, so that the diff is the waivers alone
+    text = text.replace("\n", "\r\n") if b"\r\n" in saved else text
+    write_atomically(
+        path, text.encode("utf-8-sig" if saved.startswith(codecs.BOM_UTF8) else "utf-8")
+    )
+    return len(added)
+
+
+def _entry(finding: Finding, reason: str, expires: datetime.date) -> str:
+    fields = {"case": glob.escape(finding.name), "metric": finding.metric, "reason": reason}
+    if finding.ratio is not None:
+        # With room for the next run's noise, where there is any.
+        ceiling = max(finding.ratio, finding.high or 0) * (1 + (finding.limit or 0))
+        fields["up_to"] = f"{math.ceil((ceiling - 1) * 100)}%"
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
+    return "\n".join(["[[waive]]", *lines, f"expires = {expires}", ""])

@@ -1,0 +1,1 @@
+"""Statistics, limits and verdicts: pure functions of run files."""

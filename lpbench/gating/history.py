@@ -1,0 +1,109 @@
+"""Series over commits: where they step, and how far they have drifted."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runs.comparability import machine_name
+from ..runs.schema import Measurement, Run
+from .findings import Verdict
+from .judging import judge
+
+STEP_DEVIATIONS = 4.5  # a history holds hundreds of series, each with hundreds of places to split
+
+
+@dataclass(frozen=True)
+class Step:
+    run: int  # the first run at the new level
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Series:
+    subject: Measurement  # the latest
+    machine: str
+    metric: str
+    runs: tuple[int, ...]
+    values: tuple[float, ...]
+    steps: tuple[Step, ...]
+
+
+def in_order(runs: list[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: (run.commit_time or run.started, run.started))
+
+
+def find_series(runs: list[Run]) -> list[Series]:
+    """One for each measurement, metric and kind of machine. `runs` are in order."""
+    points: defaultdict[tuple[object, str, str], list[tuple[int, float]]] = defaultdict(list)
+    latest: dict[object, Measurement] = {}
+    for index, run in enumerate(runs):
+        machine = machine_name(run.environment)
+        for each in run.measurements:
+            latest[each.key] = each
+            for metric, value in (("latency", each.median_seconds), ("memory", each.peak_bytes)):
+                if value and each.status == "ok":
+                    where = "predicted" if each.predicted else machine
+                    points[each.key, where, metric].append((index, value))
+    found = []
+    for (key, machine, metric), line in points.items():
+        indices, values = zip(*line, strict=True)
+        limit = getattr(latest[key].limits, metric)
+        cuts = (_noisy_steps if metric == "latency" else _exact_steps)(np.log(values), limit)
+        steps = tuple(Step(indices[cut], ratio) for cut, ratio in cuts)
+        found.append(Series(latest[key], machine, metric, indices, values, steps))
+    return found
+
+
+def judge_drift(pinned: Run, run: Run, limit: float | None) -> Verdict:
+    """`run` against an older one, so that changes too small to fail alone add up."""
+
+    def limited(each: Measurement) -> Measurement:
+        if limit is None:
+            return each
+        limits = dataclasses.replace(each.limits, latency=limit, memory=limit)
+        return dataclasses.replace(each, limits=limits)
+
+    known = pinned.by_key()
+    common = tuple(limited(each) for each in run.measurements if each.key in known)
+    run = dataclasses.replace(
+        run, measurements=common, waivers=(), require=(), strict=False, notes=()
+    )
+    verdict = judge(
+        dataclasses.replace(pinned, measurements=tuple(known[m.key] for m in common)), run
+    )
+    return dataclasses.replace(verdict, notes=())
+
+
+def _exact_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float]]:
+    changes = np.diff(logs)
+    cuts = np.flatnonzero(np.abs(changes) > math.log1p(limit))
+    return [(int(cut) + 1, math.exp(changes[cut])) for cut in cuts]
+
+
+def _noisy_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float]]:
+    """Binary segmentation. A level needs two runs, so one slow run is not a step."""
+    if len(logs) < 4:
+        return []
+    deviation = float(np.median(np.abs(np.diff(logs)))) / 0.954  # of one run, if normal
+    padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
+    smooth = np.median([padded[:-2], logs, padded[2:]], axis=0)
+    cuts, pending = [], [(0, len(logs))]
+    while pending:
+        start, stop = pending.pop()
+        count = stop - start
+        if count < 4:
+            continue
+        left = np.arange(2, count - 1)
+        sums = np.cumsum(smooth[start:stop])
+        gap = (sums[-1] - sums[left - 1]) / (count - left) - sums[left - 1] / left
+        strength = np.abs(gap) * np.sqrt(left * (count - left) / count)
+        if strength.max() > STEP_DEVIATIONS * deviation + 1e-9:
+            cuts.append(start + int(left[strength.argmax()]))
+            pending += [(start, cuts[-1]), (cuts[-1], stop)]
+    cuts.sort()
+    changes = np.diff([np.median(level) for level in np.split(logs, cuts)])
+    pairs = zip(cuts, changes, strict=True)
+    return [(cut, math.exp(change)) for cut, change in pairs if abs(change) > math.log1p(limit)]

@@ -1,0 +1,1 @@
+"""Worker processes, clocks, memory meters and devices."""

@@ -1,0 +1,119 @@
+"""What a worker keeps between tasks: variants, the current inputs and their oracle."""
+
+import dataclasses
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..basics.errors import InputError
+from ..basics.units import format_bytes
+from ..checking.oracle import Oracle
+from ..checking.verifying import Runner, call_plainly
+from ..workloads.calling import Loaded
+from ..workloads.cases import Case
+from ..workloads.inputs import Inputs, generate_inputs, head_key
+from ..workloads.specs import VariantSpec
+from . import cuda, host
+from .guards import MACHINE_SHARE, memory_cap, time_cap
+from .loading import Loader
+from .messages import Fault, Setup
+
+IMPORT_SECONDS = 120  # a short --timeout is meant for calls, and some libraries import slowly
+
+
+@dataclasses.dataclass
+class _Held:
+    case: Case
+    device: str
+    inputs: Inputs
+    oracles: dict[bool, Oracle] = dataclasses.field(default_factory=dict)
+
+
+class Workspace:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.loader = Loader(setup.tree)
+        self.threads = setup.threads or torch.get_num_threads()
+        self.counts: Counter[str] = Counter()
+        self._variants: dict[str, Loaded] = {}
+        self._held: dict[tuple[bool, str], _Held] = {}  # one for each kind of values
+        self.settle("cpu")
+
+    def settle(self, device: str) -> None:
+        """Undo whatever an earlier variant did to torch's global settings."""
+        torch.set_grad_enabled(False)
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        cuda.set_precision()
+        if device != "cpu":
+            torch.cuda.set_device(device)
+
+    def variant(self, spec: VariantSpec) -> Loaded:
+        if spec.name not in self._variants or self._variants[spec.name].spec != spec:
+            with time_cap(max(self.setup.timeout_seconds, IMPORT_SECONDS)):
+                self._variants[spec.name] = self.loader.load(spec)
+        return self._variants[spec.name]
+
+    def inputs(self, case: Case, device: str) -> Inputs:
+        return self._hold(case, device).inputs
+
+    def oracle(self, case: Case, device: str, exact: bool) -> Oracle:
+        held = self._hold(case, device)
+        if exact not in held.oracles:
+            held.oracles[exact] = Oracle(held.inputs, exact)
+        return held.oracles[exact]
+
+    def run(self, call: partial[Any], device: str, through: Runner = call_plainly) -> Any:
+        """Call a variant under the caps. A meter goes in `through`, so it does not count them."""
+        self.settle(device)
+        self.count(call)
+        with (
+            time_cap(self.setup.timeout_seconds),
+            memory_cap(device, self.setup.memory_limit_bytes),
+        ):
+            try:
+                result = through(call)
+            except InputError as error:  # from a variant that uses lpbench: its fault, not ours
+                raise ValueError(error) from None
+            if device != "cpu":
+                torch.cuda.synchronize(device)
+        return result
+
+    def count(self, call: partial[Any]) -> None:
+        self.counts.update(calls=1, rows=len(call.args[0]))
+
+    def totals(self) -> dict[str, int]:
+        """Cumulative over this worker's life."""
+        return dict(self.counts) | cuda.allocator_totals()
+
+    def _hold(self, case: Case, device: str) -> _Held:
+        slot = bool(case.path), case.values
+        wanted = dataclasses.replace(case, k=0)  # k has no part in the inputs
+        held = self._held.get(slot)
+        if held and (held.case, held.device) == (wanted, device):
+            return held
+        same_head = held and (head_key(held.case), held.device) == (head_key(case), device)
+        head = held.inputs.head if held and same_head and not case.path else None
+        del held
+        self._held.pop(slot, None)
+        self._make_room(0 if head else case.input_bytes, device)
+        if case.path:
+            from ..workloads.captures import load_capture  # only real inputs need safetensors
+
+            inputs = load_capture(case, device)
+        else:
+            inputs = generate_inputs(case, device, head)
+        self._held[slot] = _Held(wanted, device, inputs)
+        return self._held[slot]
+
+    def _make_room(self, size: int, device: str) -> None:
+        def free() -> float:
+            room = host.available_bytes() if device == "cpu" else cuda.free_bytes(device)
+            return float("inf") if room is None else room * MACHINE_SHARE
+
+        if size * 4 > free():
+            self._held.clear()
+        if size > free():
+            raise Fault("oom", f"the inputs alone need {format_bytes(size)}, more than is free")

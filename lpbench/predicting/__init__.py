@@ -1,0 +1,1 @@
+"""Tensor lifetimes and operators' scratch rules."""

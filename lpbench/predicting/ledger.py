@@ -1,0 +1,68 @@
+"""A record of allocations and frees, and the account of its peak."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..runs.schema import Holder
+
+MOST_HOLDERS = 12
+TIMELINE_POINTS = 48
+
+
+@dataclass(frozen=True)
+class Account:
+    peak_bytes: int
+    holders: tuple[Holder, ...]  # alive at the peak, largest first; they add up to it
+    timeline_bytes: tuple[int, ...]  # after each allocation and free, thinned
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.alive: dict[Hashable, int] = {}  # to the event that allocated it
+        self._holders: dict[int, Holder] = {}
+        self._freed_at: dict[int, int] = {}
+        self._totals = [0]
+
+    def allocate(self, key: Hashable, holder: Holder) -> None:
+        self.free(key)
+        event = self.alive[key] = len(self._totals)
+        self._holders[event] = holder
+        self._totals.append(self._totals[-1] + holder.size_bytes)
+
+    def free(self, key: Hashable, as_scratch: bool = False) -> None:
+        """Memory from before the record began is ignored."""
+        if (event := self.alive.pop(key, None)) is not None:
+            if as_scratch:
+                self._holders[event] = dataclasses.replace(self._holders[event], scratch=True)
+            self._freed_at[event] = len(self._totals)
+            self._totals.append(self._totals[-1] - self._holders[event].size_bytes)
+
+    def size_bytes(self, key: Hashable) -> int:
+        return self._holders[self.alive[key]].size_bytes
+
+    def account(self) -> Account:
+        peak = max(self._totals)
+        moment = self._totals.index(peak)
+        sizes: Counter[Holder] = Counter()
+        for event, holder in self._holders.items():
+            if event <= moment < self._freed_at.get(event, len(self._totals)):
+                sizes[dataclasses.replace(holder, size_bytes=0)] += holder.size_bytes
+        largest = sizes.most_common(MOST_HOLDERS)
+        holders = [dataclasses.replace(each, size_bytes=size) for each, size in largest if size]
+        if rest := peak - sum(holder.size_bytes for holder in holders):
+            holders.append(Holder("others", rest))
+        return Account(peak, tuple(holders), _thin(self._totals))
+
+
+def _thin(totals: list[int]) -> tuple[int, ...]:
+    """Keep each stretch's lowest and highest point, so the peak and the teeth survive."""
+    if len(totals) <= TIMELINE_POINTS:
+        return tuple(totals)
+    stretches = TIMELINE_POINTS // 2
+    points: list[int] = []
+    for index in range(stretches):
+        part = totals[len(totals) * index // stretches : len(totals) * (index + 1) // stretches]
+        points += sorted((min(part), max(part)), key=part.index)
+    return (*points, totals[-1])

@@ -1,0 +1,125 @@
+"""A suite file as pytest tests: one for each case and variant."""
+
+import contextlib
+import dataclasses
+import glob
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .basics.errors import InputError
+from .engine.bench import Bench
+from .engine.gate import gate
+from .engine.options import Observer, Options
+from .engine.running import run_suite
+from .engine.schedule import Task
+from .gating.judging import judge
+from .reporting import wording
+from .reporting.report import Report
+from .runs.baselines import DEFAULT_FOLDER, read_baselines
+from .runs.schema import Measurement
+from .workloads.specs import parse_device
+from .workloads.suite import read_suite
+
+
+class _Replay:
+    """A timer that makes pytest-benchmark record samples which a worker took."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.__name__ = "lpbench"
+
+    def __call__(self) -> float:
+        return self.now
+
+    def feed(self, benchmark: Any, measurement: Measurement) -> None:
+        peaks = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes")
+        benchmark.extra_info.update({name: getattr(measurement, name) for name in peaks})
+        samples = iter(measurement.seconds)
+
+        def call() -> None:
+            self.now += next(samples, 0)
+
+        benchmark.pedantic(call, rounds=len(measurement.seconds), iterations=1)
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        names = self.config.getoption("lpbench_device")
+        try:
+            self.suite = read_suite(self.path)
+            self.options = Options(
+                devices=tuple(map(parse_device, names.split(","))) if names else ()
+            )
+            with contextlib.ExitStack() as stack:
+                bench = Bench(self.suite, self.options, Observer(), stack)
+                bench.check_variants()
+        except InputError as error:
+            raise self.CollectError(str(error)) from None
+        self.tasks: dict[pytest.Item, Task] = {}
+        self._report: Report | None = None
+        for task in bench.tasks:
+            replay = _Replay()
+            name = wording.printable(f"{task.variant}[{task.case_id}-{task.device}]")
+            item = pytest.Function.from_parent(self, name=name, callobj=self._test(task, replay))
+            if self.config.pluginmanager.hasplugin("benchmark"):
+                item.add_marker(
+                    pytest.mark.benchmark(timer=replay, group=f"{task.case_id} on {task.device}")
+                )
+            self.tasks[item] = task
+        yield from self.tasks
+
+    def _test(self, task: Task, replay: _Replay) -> Callable[..., None]:
+        def test(request: pytest.FixtureRequest) -> None:
+            try:
+                report = self._measure(task)
+            except InputError as error:
+                raise pytest.fail.Exception(str(error), pytrace=False) from None
+            measurement = report.run.by_key()[task.key]
+            if measurement.seconds and self.config.pluginmanager.hasplugin("benchmark"):
+                replay.feed(request.getfixturevalue("benchmark"), measurement)
+            _conclude(report, measurement, is_last=request.node is list(self.tasks)[-1])
+
+        return test
+
+    def _measure(self, task: Task) -> Report:
+        """All the selected tests at once, so that they are interleaved; under xdist, one by one."""
+        if self._report and task.key in self._report.run.by_key():
+            return self._report
+        chosen = [self.tasks[item] for item in self.session.items if item in self.tasks]
+        chosen = [task] if hasattr(self.config, "workerinput") else chosen
+        only = (
+            tuple(glob.escape(each.name) for each in chosen)
+            if len(chosen) < len(self.tasks)
+            else ()
+        )
+        options = dataclasses.replace(self.options, only=only)
+        against, baseline = (
+            self.config.getoption(f"lpbench_{name}") for name in ("against", "baseline")
+        )
+        folder = Path(baseline) if baseline else self.config.rootpath / DEFAULT_FOLDER
+        if against or baseline or read_baselines(folder, self.suite.name):
+            self._report = gate(self.suite, against or folder, options, Observer())
+        else:
+            run = run_suite(self.suite, options, Observer())
+            self._report = Report(run, None, judge(None, run))
+        return self._report
+
+
+def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
+    """A case that was dropped has no test of its own, so it fails the last one."""
+    present = report.run.by_key()
+    failures = [
+        f"{finding.metric} of {finding.name}: {finding.message}"
+        + "".join(f"\n    + {wording.holder_line(holder)}" for holder in finding.grown)
+        for finding in report.verdict.failures
+        if finding.key == measurement.key or (is_last and finding.key not in present)
+    ]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    if measurement.status != "ok":
+        pytest.skip(wording.outcome(measurement))
+    if report.verdict.verdict == "unknown":
+        pytest.fail(f"could not judge: {report.verdict.reason}", pytrace=False)

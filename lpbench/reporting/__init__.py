@@ -1,0 +1,1 @@
+"""Terminal text, HTML, Markdown, CSV, JUnit and Prometheus."""

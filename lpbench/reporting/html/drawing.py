@@ -1,0 +1,77 @@
+"""Matplotlib figures as inline SVG that follows the page's text colour.
+
+Titles and legends are HTML, so they wrap on a phone and users' text never reaches matplotlib.
+"""
+
+import io
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+INK = "#010203"  # replaced by currentColor
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.15,
+    "lines.linewidth": 1.6,
+    "lines.markersize": 6,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "grid.color"), INK),
+    **dict.fromkeys(("xtick.color", "ytick.color"), INK),
+}
+_UNITS = {"latency": ("latency (ms)", 1e3), "memory": ("peak (MiB)", 2**-20)}
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    subtitle: str
+    svg: Markup
+    variants: list[str]  # for the legend
+    remark: str = ""
+
+
+def draw(paint: Callable[[Axes], None]) -> Markup:
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": "lpbench"}):
+        figure = Figure(figsize=(4.6, 3.1))
+        paint(figure.add_axes((0.17, 0.17, 0.79, 0.79)))
+        text = io.StringIO()
+        figure.savefig(text, format="svg", transparent=True, metadata={"Date": None})
+    svg = text.getvalue()
+    svg = re.sub(r"<(metadata|style).*?</\1>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+    return Markup(svg.replace(INK, "currentColor"))
+
+
+def in_units(metric: str, value: float) -> float:
+    return value * _UNITS[metric][1]
+
+
+def label_axis(axes: Axes, name: str, metric: str, predicted: bool = False) -> None:
+    """Call it after plotting. The scale is logarithmic if the values span a decade."""
+    axis = getattr(axes, f"{name}axis")
+    axis.set_label_text("predicted " * predicted + _UNITS[metric][0])
+    low, high = axis.get_data_interval()
+    if low > 0 and high > 10 * low:
+        getattr(axes, f"set_{name}scale")("log")
+        axis.set_major_locator(LogLocator(subs=(1, 3) if high < 500 * low else (1,)))
+        axis.set_minor_locator(NullLocator())
+    elif high > 0:
+        getattr(axes, f"set_{name}lim")(0, high * 1.12)
+        axis.set_major_locator(MaxNLocator(5))
+    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}" if x >= 100 else f"{x:g}"))
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced indices, with both ends."""
+    picks = (round(step * (count - 1) / max(most - 1, 1)) for step in range(most))
+    return [index for index, _ in itertools.groupby(picks)]

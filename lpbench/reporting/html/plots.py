@@ -1,0 +1,140 @@
+"""Plots of one run: sweeps along an axis, and the latency-against-memory frontier."""
+
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from ...basics.units import ALL, counted, format_k
+from ...runs.frames import to_frame
+from ...runs.schema import PREDICTED, Run
+from .drawing import INK, Plot, draw, in_units, label_axis, spread
+from .palette import Look
+
+AXES = {"k": "k (top tokens)", "rows": "rows (tokens scored)", "vocab": "vocab (tokens)"}
+MOST_SLICES = 3  # for each axis
+MOST_FRONTIERS = 6
+_SHAPE = ["device", "dtype", "extras", "vocab", "hidden", "rows", "k"]
+_VALUES = {"latency": "median_seconds", "memory": "peak_bytes"}
+
+
+def run_frame(run: Run) -> pd.DataFrame:
+    frame = to_frame([run])
+    shape = r"^(.*)vocab\d+-hidden\d+-rows\d+-k\w+-b?float\d+(.*)$"
+    around = frame["case_id"].astype(str).str.extract(shape).fillna("")
+    frame["extras"] = (around[0] + around[1]).str.strip("-")  # a source, a bias, a soft cap ...
+    frame["top"] = frame["k"].where(frame["k"] != ALL, frame["vocab"])
+    return frame[frame["status"] != "skipped"]
+
+
+def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]:
+    """Along each axis, the largest slices that have the most points, for unlike settings first."""
+    found = {}
+    for axis in AXES:
+        fixed = [name for name in _SHAPE if name != axis]
+        sizes = frame.groupby(fixed).agg(points=(axis, "nunique"), top=("top", "max")).reset_index()
+        order = [name for name in ("points", "vocab", "rows", "top") if name != axis]
+        sizes = sizes[sizes["points"] > 1].sort_values(order, ascending=False)
+        is_repeat = sizes.duplicated(["device", "dtype", "extras"])
+        chosen = pd.concat([sizes[~is_repeat], sizes[is_repeat]]).head(MOST_SLICES)
+        plots = []
+        for settings in chosen[fixed].to_dict("records"):
+            part = frame[(frame[fixed] == pd.Series(settings)).all(axis=1)]
+            for metric, column in _VALUES.items():
+                if part.loc[part["status"] == "ok", column].notna().any():
+                    title = f"{'Latency' if metric == 'latency' else 'Peak'} against {axis}"
+                    svg = draw(partial(_paint_sweep, part, axis, metric, looks))
+                    plots.append(
+                        Plot(title, _describe(settings), svg, _variants(part), _gaps(part))
+                    )
+        if plots:
+            found[axis] = plots
+    return found
+
+
+def frontiers(frame: pd.DataFrame, looks: dict[str, Look]) -> list[Plot]:
+    """For the largest case of each k."""
+    usable = (frame["status"] == "ok") & (frame["output_bytes"].fillna(1) > 0)
+    whole = frame[usable].dropna(subset=list(_VALUES.values()))
+    cases = whole.sort_values(["vocab", "rows"], ascending=False, kind="stable")
+    cases = cases.drop_duplicates(["device", "k"]).sort_values("top")
+    plots = []
+    for index in spread(len(cases), MOST_FRONTIERS) if len(cases) else ():
+        case = cases.iloc[index]
+        part = whole[(whole["case_id"] == case["case_id"]) & (whole["device"] == case["device"])]
+        svg = draw(partial(_paint_frontier, part, looks))
+        subtitle = _describe({name: case[name] for name in _SHAPE if name != "k"})
+        plots.append(Plot(f"k = {format_k(case['k'])}", subtitle, svg, _variants(part)))
+    return plots
+
+
+def _paint_sweep(
+    part: pd.DataFrame, axis: str, metric: str, looks: dict[str, Look], axes: Axes
+) -> None:
+    values = sorted(part[axis].unique(), key=lambda value: (value == ALL, value))
+    place = {value: index for index, value in enumerate(values)}
+    for variant, line in part[part["status"] == "ok"].groupby("variant", sort=False):
+        points = line.groupby(line[axis].map(place))[_VALUES[metric]].first().astype(float)
+        points = points.reindex(range(len(values)))  # a missing result breaks the line
+        look = looks[str(variant)]
+        axes.plot(points.index, points * in_units(metric, 1), color=look.colour, marker=look.marker)
+    ticks = spread(len(values), 6)
+    axes.set_xticks(ticks, ["all" if values[i] == ALL else f"{values[i]:,}" for i in ticks])
+    axes.set_xlabel(AXES[axis])
+    axes.margins(x=0.08)
+    label_axis(axes, "y", metric, part["device"].iloc[0] == PREDICTED)
+
+
+def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> None:
+    best: list[tuple[float, float]] = []
+    for peak, seconds, variant in sorted(
+        zip(part["peak_bytes"], part["median_seconds"], part["variant"], strict=True)
+    ):
+        point = in_units("memory", peak), in_units("latency", seconds)
+        axes.plot(
+            *point,
+            color=looks[variant].colour,
+            marker=looks[variant].marker,
+            markersize=10,
+            alpha=0.9,
+        )
+        if not best or point[1] < best[-1][1]:
+            best.append(point)
+    axes.step(
+        *zip(*best, strict=True), where="post", color=INK, linewidth=1, linestyle=":", zorder=1
+    )
+    axes.plot(
+        *zip(*best, strict=True),
+        "o",
+        color=INK,
+        markersize=17,
+        fillstyle="none",
+        markeredgewidth=0.8,
+    )
+    axes.margins(0.12)
+    label_axis(axes, "x", "memory")
+    label_axis(axes, "y", "latency")
+
+
+def _describe(settings: dict[Any, Any]) -> str:
+    shape = [
+        f"{name} {settings[name]:,}" for name in ("vocab", "hidden", "rows") if name in settings
+    ]
+    shape += [f"k {format_k(settings['k'])}"] if "k" in settings else []
+    return ", ".join(
+        filter(None, [*shape, settings["dtype"], settings["extras"], settings["device"]])
+    )
+
+
+def _variants(part: pd.DataFrame) -> list[str]:
+    return list(part["variant"].unique())
+
+
+def _gaps(part: pd.DataFrame) -> str:
+    counts = part[part["status"] != "ok"].groupby(["variant", "status"]).size().reset_index()
+    gaps = [
+        f"{name}: {counted(n, 'case')} {status}"
+        for name, status, n in counts.itertuples(index=False)
+    ]
+    return f"Not drawn: {'; '.join(gaps)}" if gaps else ""

@@ -1,0 +1,84 @@
+"""Write the report's pages."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ...basics import units
+from ...basics.files import write_atomically
+from ...gating.history import find_series
+from ...runs.comparability import machine_name
+from .. import wording
+from ..report import Report
+from . import palette, plots, views
+from .history_plots import history_plots, run_name
+
+_ASSETS = Path(__file__).parent / "assets"
+_OUR_PAGES = re.compile(r"case-[0-9a-f]{12}\.html|history\.html")
+
+
+def write_site(report: Report, folder: Path) -> Path:
+    """Returns the front page. Pages left from an earlier report are removed; nothing else is."""
+    runs = report.history or [report.run]
+    looks = palette.assign(
+        each.variant for run in (*runs, report.base) if run for each in run.measurements
+    )
+    templates = _templates(report, looks)
+    written = set()
+
+    def write(name: str, template: str, **values: Any) -> None:
+        page = templates.get_template(template).render(**values)
+        write_atomically(folder / name, page, durable=False)
+        written.add(name)
+
+    for name in ("style.css", "table.js"):
+        write_atomically(folder / name, (_ASSETS / name).read_bytes(), durable=False)
+    for rows in report.cases.values():
+        write(views.case_page(rows[0].new), "case.html", rows=rows)
+    series = find_series(report.history)
+    steps = sorted(
+        ((step, line) for line in series for step in line.steps),
+        key=lambda each: (-each[0].run, -each[0].ratio),
+    )
+    if report.history:
+        drawn, undrawn = history_plots(report.history, series, looks)
+        write("history.html", "history.html", steps=steps, plots=drawn, undrawn=undrawn)
+    frame = plots.run_frame(report.run)
+    write(
+        "index.html",
+        "index.html",
+        sweeps=plots.sweeps(frame, looks),
+        frontiers=plots.frontiers(frame, looks),
+        best=views.best_map(report),
+        by_key={row.new.key: row for row in report.rows},
+        steps=steps,
+    )
+    for path in folder.iterdir():
+        if _OUR_PAGES.fullmatch(path.name) and path.name not in written:
+            path.unlink()
+    return folder / "index.html"
+
+
+def _templates(report: Report, looks: dict[str, palette.Look]) -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+        finalize=lambda value: value if isinstance(value, Markup) else wording.printable(value),
+    )
+    templates.globals.update(
+        report=report,
+        looks=looks,
+        wording=wording,
+        units=units,
+        views=views,
+        machine_name=machine_name,
+        run_name=run_name,
+    )
+    return templates

@@ -1,0 +1,44 @@
+"""JUnit XML: a test for each case and variant."""
+
+from collections import defaultdict
+from xml.etree import ElementTree as ET
+
+from ..gating.findings import Finding
+from ..runs.schema import Key
+from . import wording
+from .report import Report
+from .wording import printable
+
+
+def render(report: Report) -> str:
+    suite = ET.Element("testsuite", name=printable(f"lpbench {report.run.suite}"))
+    measurements = report.run.by_key()
+    findings: defaultdict[Key, list[Finding]] = defaultdict(list)
+    for finding in report.verdict.findings:
+        findings[finding.key].append(finding)
+    for key, found in findings.items():
+        case_id, variant, device = map(printable, key)
+        measurement = measurements.get(key)
+        seconds = f"{sum(measurement.seconds) if measurement else 0:.6f}"
+        test = ET.SubElement(
+            suite, "testcase", classname=f"{case_id}.{device}", name=variant, time=seconds
+        )
+        lines = [
+            printable(f"{wording.label(f)} {f.metric}: {wording.explanation(f)}") for f in found
+        ]
+        if failing := [line for line, each in zip(lines, found, strict=True) if each.fails]:
+            holders = [printable(wording.holder_line(h)) for each in found for h in each.grown]
+            ET.SubElement(test, "failure", message=failing[0]).text = "\n".join(failing + holders)
+        elif measurement and measurement.status != "ok":
+            ET.SubElement(test, "skipped", message=printable(wording.outcome(measurement)))
+        ET.SubElement(test, "system-out").text = "\n".join(lines)
+    if report.verdict.verdict == "unknown":  # or a gate that could not judge would look green
+        test = ET.SubElement(suite, "testcase", classname="lpbench", name="verdict")
+        ET.SubElement(test, "error", message=printable(report.verdict.reason))
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    root = ET.Element("testsuites")
+    root.append(suite)
+    ET.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'

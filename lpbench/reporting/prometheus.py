@@ -1,0 +1,125 @@
+"""Prometheus metrics, for a finished run or a live one."""
+
+import threading
+import typing
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..gating.findings import EXIT_CODES, Verdict
+from ..runs.schema import Key, Measurement, Status
+from .report import Report
+
+_COUNTERS = {
+    "calls": ("lpbench_calls", "Calls of a variant, with warm-up and checks."),
+    "rows": ("lpbench_rows_scored", "Rows scored by those calls."),
+    "allocator_retries": (
+        "lpbench_allocator_retries",
+        "Times the CUDA allocator freed its cache to retry.",
+    ),
+    "allocator_ooms": ("lpbench_allocator_ooms", "Out-of-memory events of the CUDA allocator."),
+}
+_LABELS = ("suite", "case", "variant", "device")
+
+
+class Exporter(Collector):
+    """Its sources report cumulative totals. Only this class turns them into differences."""
+
+    def __init__(self, suite: str) -> None:
+        self.suite = suite
+        self.registry = CollectorRegistry()
+        self.final_scrape = threading.Event()
+        self.scrapes = 0
+        self._lock = threading.Lock()
+        self._last: dict[tuple[str, str], int] = {}
+        self._counts: Counter[str] = Counter()
+        self._measurements: dict[Key, Measurement] = {}
+        self._verdict: Verdict | None = None
+        self.registry.register(self)
+
+    def add_totals(self, source: str, totals: dict[str, int]) -> None:
+        with self._lock:
+            for name, total in totals.items():
+                last = self._last.get((source, name), 0)
+                # A total that fell has started again from zero, with a new worker.
+                self._counts[name] += total - last if total >= last else total
+                self._last[source, name] = total
+
+    def add_measurement(self, measurement: Measurement) -> None:
+        with self._lock:
+            self._measurements[measurement.key] = measurement
+
+    def finish(self, verdict: Verdict) -> None:
+        with self._lock:
+            self._verdict = verdict
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            self.scrapes += 1
+            counts, found, verdict = (
+                self._counts.copy(),
+                list(self._measurements.values()),
+                self._verdict,
+            )
+        for key, (name, description) in _COUNTERS.items():
+            counter = CounterMetricFamily(name, description, labels=["suite"])
+            counter.add_metric([self.suite], counts[key])
+            yield counter
+        # An "ok" can still crash while it is timed, and a counter cannot fall, so it counts last.
+        statuses = Counter(each.status for each in found if verdict or each.status != "ok")
+        cases = CounterMetricFamily(
+            "lpbench_cases", "Finished measurements.", labels=["suite", "status"]
+        )
+        for status in typing.get_args(Status):
+            cases.add_metric([self.suite, status], statuses[status])
+        yield cases
+        checked = GaugeMetricFamily(
+            "lpbench_cases_checked", "Measurements checked so far.", labels=["suite"]
+        )
+        checked.add_metric([self.suite], len(found))
+        yield checked
+        yield from self._figures(found)
+        if verdict:
+            yield from self._judgement(verdict)
+            self.final_scrape.set()
+
+    def _figures(self, measurements: list[Measurement]) -> Iterator[Metric]:
+        latency = GaugeMetricFamily(
+            "lpbench_latency_seconds", "Median time of a call.", labels=_LABELS
+        )
+        peak = GaugeMetricFamily(
+            "lpbench_peak_bytes", "Peak memory of a call.", labels=[*_LABELS, "source"]
+        )
+        for each in measurements:
+            if each.status == "ok" and each.median_seconds is not None:
+                latency.add_metric([self.suite, *each.key], each.median_seconds)
+            if each.status == "ok" and each.peak_bytes is not None:
+                source = "predicted" if each.predicted else "measured"
+                peak.add_metric([self.suite, *each.key, source], each.peak_bytes)
+        yield from (latency, peak)
+
+    def _judgement(self, verdict: Verdict) -> Iterator[Metric]:
+        overall = GaugeMetricFamily(
+            "lpbench_verdict", "1 for the run's verdict.", labels=["suite", "verdict"]
+        )
+        for name in EXIT_CODES:
+            overall.add_metric([self.suite, name], name == verdict.verdict)
+        ratios = GaugeMetricFamily(
+            "lpbench_change_ratio", "New over old.", labels=[*_LABELS, "metric"]
+        )
+        for each in verdict.findings:
+            if each.ratio is not None:
+                ratios.add_metric([self.suite, *each.key, each.metric], each.ratio)
+        yield from (overall, ratios)
+
+
+def render(report: Report) -> str:
+    exporter = Exporter(report.run.suite)
+    exporter.add_totals("run", report.run.totals)
+    for measurement in report.run.measurements:
+        exporter.add_measurement(measurement)
+    exporter.finish(report.verdict)
+    return generate_latest(exporter.registry).decode()

@@ -1,0 +1,87 @@
+"""What every format shows: a run, its base, the verdict, and a row for each measurement."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..gating.findings import Finding, Verdict
+from ..runs.schema import Key, Measurement, Run
+
+
+@dataclass(frozen=True)
+class Row:
+    new: Measurement
+    old: Measurement | None
+    findings: dict[str, Finding]  # the worst for each metric
+    reference: str  # the variant that the speed-up is over
+    speedup: float | None
+    floor_multiple: float | None
+
+    @property
+    def mark(self) -> str:
+        """The one word that matters most about it."""
+        if self.new.status != "ok":
+            return self.new.status
+        worst = min(self.findings.values(), key=lambda finding: finding.severity, default=None)
+        if worst is None or worst.verdict in ("unchanged", "not_comparable"):
+            return "ok"
+        return "waived" if worst.waived else worst.verdict
+
+
+@dataclass(frozen=True)
+class Report:
+    run: Run
+    base: Run | None
+    verdict: Verdict
+    history: list[Run] = field(default_factory=list)  # in order, if there are several runs
+    pinned: Run | None = None
+    drift: Verdict | None = None  # against `pinned`
+
+    @cached_property
+    def cases(self) -> dict[tuple[str, str], list[Row]]:
+        """The rows of each case and device."""
+        old = self.base.by_key() if self.base else {}
+        findings: defaultdict[Key, dict[str, Finding]] = defaultdict(dict)
+        for finding in sorted(self.verdict.findings, key=lambda each: each.severity):
+            findings[finding.key].setdefault(finding.metric, finding)
+        groups: defaultdict[tuple[str, str], list[Measurement]] = defaultdict(list)
+        for each in self.run.measurements:
+            groups[each.case_id, each.device].append(each)
+        cases = {}
+        for name, group in groups.items():
+            times = {
+                m.variant: m.median_seconds or 0 for m in group if m.status == "ok" and m.seconds
+            }
+            floors = [times[m.variant] for m in group if m.is_floor and m.variant in times]
+            reference = next(
+                (m.variant for m in group if not m.is_floor and m.variant in times), ""
+            )
+            cases[name] = [
+                Row(
+                    each,
+                    old.get(each.key),
+                    findings[each.key],
+                    reference,
+                    times[reference] / own if own and reference else None,
+                    own / min(floors) if own and floors else None,
+                )
+                for each in group
+                for own in [times.get(each.variant)]
+            ]
+        return cases
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.cases.values() for row in rows]
+
+    @property
+    def has_floor(self) -> bool:
+        return any(each.is_floor for each in self.run.measurements)
+
+    @cached_property
+    def changes(self) -> list[Finding]:
+        """Only what changed or could not be decided, worst first."""
+        shown = [
+            f for f in self.verdict.findings if f.verdict not in ("unchanged", "not_comparable")
+        ]
+        return sorted(shown, key=lambda finding: finding.severity)

@@ -1,0 +1,66 @@
+"""Plain text for a terminal or a CI log."""
+
+from collections.abc import Sequence
+
+from . import wording
+from .report import Report, Row
+from .wording import printable
+
+MOST_FINDINGS = 40  # of those that do not fail; every failure is shown
+
+
+def columns(rows: Sequence[Sequence[object]], align: str) -> list[str]:
+    """`align` has "<" or ">" for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(len(row[index]) for row in cells) for index in range(len(align))]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def table(report: Report) -> str:
+    def cells(row: Row) -> dict[str, str]:
+        return {
+            "variant": row.new.variant,
+            "latency": wording.latency(row.new),
+            "vs base": wording.change(row, "latency"),
+            "speed-up": wording.times(row.speedup),
+            "floor": wording.times(row.floor_multiple),
+            "peak": wording.peak(row.new),
+            "vs base ": wording.change(row, "memory"),
+            "output": wording.outcome(row.new)[:100],
+        }
+
+    rows = [cells(row) for row in report.rows]
+    if not rows:
+        return ""
+    used = [name for name in rows[0] if any(row[name] for row in rows)]
+    align = "".join("<" if name in ("variant", "output") else ">" for name in used)
+    header, *body = columns([used, *([row[name] for name in used] for row in rows)], align)
+    lines, remaining = [f"  {header}"], iter(body)
+    for (case_id, device), group in report.cases.items():
+        lines += [printable(f"{case_id} on {device}"), *(f"  {next(remaining)}" for _ in group)]
+    return "\n".join(lines) + "\n"
+
+
+def verdict(report: Report) -> str:
+    """What changed, worst first, then the notes, and last the verdict line."""
+    failures = report.verdict.failures
+    shown = report.changes[: len(failures) + MOST_FINDINGS]
+    lines = []
+    for finding in shown:
+        word = wording.label(finding).upper() if finding.fails else wording.label(finding)
+        lines += [f"{word} {finding.metric}: {finding.name}", f"    {wording.explanation(finding)}"]
+        lines += [f"    + {wording.holder_line(holder)}" for holder in finding.grown]
+    if hidden := len(report.changes) - len(shown):
+        lines.append(f"... and {hidden} more that do not fail; --json lists them all")
+    lines += [
+        f"note: {note}" for note in (*report.verdict.notes, *wording.left_out(report.verdict))
+    ]
+    if failures and report.run.command:
+        lines.append(f"reproduce: {wording.reproduce(report.run, failures[0])}")
+    lines.append(f"{wording.HEADLINES[report.verdict.verdict]}: {wording.tally(report)}")
+    return "\n".join(map(printable, lines)) + "\n"

@@ -1,0 +1,116 @@
+"""The phrases that every format shares."""
+
+import re
+import shlex
+from collections import Counter
+
+from ..basics.units import counted, format_bytes, format_change, format_seconds
+from ..gating.findings import Finding, Verdict
+from ..runs.schema import Holder, Measurement, Run
+from .report import Report, Row
+
+HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
+
+
+def printable(text: object) -> str:
+    """Control characters as escapes, so that users' text cannot break a line or steer a terminal."""
+    shown = str(text)
+    if shown.isprintable():
+        return shown
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shown)
+
+
+def tally(report: Report) -> str:
+    """The rest of the verdict line."""
+    verdict, run = report.verdict, report.run
+    if report.base:
+        # A measurement with no output, or a new one, already shows in its other findings.
+        judged = [
+            f
+            for f in verdict.findings
+            if f.metric in ("latency", "memory") or f.verdict == "regressed"
+        ]
+        counts = Counter("waived" if f.waived else f.verdict.replace("_", " ") for f in judged)
+        order = ("regressed", "waived", "improved", "unchanged", "inconclusive", "not comparable")
+    else:
+        counts = Counter(
+            "predicted" if m.predicted and m.status == "ok" else m.status for m in run.measurements
+        )
+        counts["over budget"] = sum(f.fails and f.metric != "output" for f in verdict.findings)
+        order = ("wrong", "crashed", "timeout", "over budget", "ok", "predicted", "oom", "skipped")
+    parts = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
+    scope = counted(len(run.measurements), "measurement") + (
+        "" if report.base else ", with no base"
+    )
+    summary = f"{parts} ({scope})" if parts else scope
+    return f"{verdict.reason}. {summary}" if verdict.reason else summary
+
+
+def label(finding: Finding) -> str:
+    return "waived" if finding.waived else finding.verdict.replace("_", " ")
+
+
+def explanation(finding: Finding) -> str:
+    return finding.message + (f"; waived: {finding.waived}" if finding.waived else "")
+
+
+def holder_line(holder: Holder) -> str:
+    line = f"{holder.label} {format_bytes(holder.size_bytes)}"
+    return f"{line}, {holder.where}: {holder.code}" if holder.where else line
+
+
+def left_out(verdict: Verdict) -> list[str]:
+    """What could not be compared, grouped by the reason."""
+    reasons = Counter(
+        (finding.metric, finding.message)
+        for finding in verdict.findings
+        if finding.verdict == "not_comparable" and finding.metric != "output"
+    )
+    return [
+        f"{metric} of {counted(count, 'measurement')} is not comparable: {reason}"
+        for (metric, reason), count in reasons.most_common()
+    ]
+
+
+def reproduce(run: Run, finding: Finding) -> str:
+    if not run.command or finding.metric == "coverage":
+        return run.command
+    try:
+        words = shlex.split(run.command)
+    except ValueError:
+        return run.command
+    dropped = {
+        i + j for i, word in enumerate(words) if word in ("--only", "--shard") for j in (0, 1)
+    }
+    pattern = re.sub(r"([*?[])", r"[\1]", finding.name)
+    return shlex.join([*(w for i, w in enumerate(words) if i not in dropped), "--only", pattern])
+
+
+def latency(measurement: Measurement | None) -> str:
+    seconds = measurement.median_seconds if measurement and measurement.status == "ok" else None
+    return "" if seconds is None else format_seconds(seconds)
+
+
+def peak(measurement: Measurement | None) -> str:
+    if measurement is None or measurement.peak_bytes is None:
+        return "out of memory" if measurement and measurement.status == "oom" else ""
+    return format_bytes(measurement.peak_bytes) + (" (predicted)" if measurement.predicted else "")
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def change(row: Row, metric: str) -> str:
+    finding = row.findings.get(metric)
+    if finding is None or finding.ratio is None:
+        return ""
+    return format_change(finding.ratio) + ("?" if finding.verdict == "inconclusive" else "")
+
+
+def outcome(measurement: Measurement) -> str:
+    """How its output matched, or why it has none."""
+    if measurement.status != "ok":
+        return f"{measurement.status}: {measurement.reason}"
+    route = measurement.details.get("route")
+    return measurement.check + (f"; route: {route}" if route else "")
