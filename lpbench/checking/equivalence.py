@@ -68,7 +68,7 @@ class _Block:
         if not top.shape[1]:
             return safe
         chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, top, True)
-        if (chosen.sum(1) < top.shape[1]).any():
+        if (chosen.count_nonzero(1) < top.shape[1]).any():
             ordered, order = top.sort(stable=True)
             again = torch.zeros_like(top, dtype=torch.bool)
             again.scatter_(1, order[:, 1:], ordered[:, 1:] == ordered[:, :-1])
@@ -90,11 +90,11 @@ class _Block:
         return safe
 
     def check_ranks(self, ranks: Tensor) -> None:
-        most = (self.high >= self.low.gather(1, self.tokens)).sum(1, keepdim=True)
+        most = (self.high >= self.low.gather(1, self.tokens)).count_nonzero(1)[:, None]
         least = most
         if self.truth.radius is not None:
             certain = self.low >= self.high.gather(1, self.tokens)
-            least = certain.scatter_(1, self.tokens, True).sum(1, keepdim=True)
+            least = certain.scatter_(1, self.tokens, True).count_nonzero(1)[:, None]
 
         def describe(row: int, _: int) -> str:
             span = "" if least[row] == most[row] else f" to {most[row, 0]}"

@@ -73,6 +73,6 @@ def _checksum(tensor: Tensor) -> int:
     checksum = 0
     if tensor.numel():
         for part in tensor.detach().split(max(1, 2**22 * len(tensor) // tensor.numel())):
-            data = torch.empty(part.shape, dtype=part.dtype).copy_(part).view(torch.uint8)
-            checksum = zlib.crc32(data.numpy(), checksum)
+            data = part.cpu().contiguous().as_strided((part.numel(),), (1,))
+            checksum = zlib.crc32(data.view(torch.uint8).numpy(), checksum)
     return checksum

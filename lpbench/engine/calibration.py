@@ -15,7 +15,9 @@ from ..runs.schema import Key, Run
 from ..workloads.suite import Suite
 from .bench import Bench
 from .options import Observer, Options
+from .other_revision import at_revision
 from .running import Record, header, measure
+from .side import Side
 from .timing import BUDGET_SECONDS, SUSPECT_SHARE
 
 _NINE_IN_TEN = 1.28  # standard deviations
@@ -91,9 +93,9 @@ def _trial(suite: Suite, options: Options, slowdown: float, number: int) -> _Tri
         timed = [task for task in bench.tasks if not task.predicted]
         if not timed:
             raise InputError("there is nothing to time; check --only and --device")
-        base, new = (
-            Record(bench.side(suite.variants), header(bench, pair="trial", side=name, waivers=()))
-            for name in ("base", "new")
+        base = Record(_base_side(bench), header(bench, pair="trial", side="base"))
+        new = Record(
+            bench.side(suite.variants), header(bench, pair="trial", side="new", waivers=())
         )
         planted = timed[number % len(timed)].key if slowdown else None
         new.side.slowdowns = {planted: slowdown} if planted else {}
@@ -106,6 +108,14 @@ def _trial(suite: Suite, options: Options, slowdown: float, number: int) -> _Tri
     budget = options.budget_seconds or suite.budget_seconds or BUDGET_SECONDS
     seconds = time.monotonic() - started
     return _Trial(judge(old, run), planted, seconds, _supported_limits(old, run, budget, seconds))
+
+
+def _base_side(bench: Bench) -> Side:
+    """From git, as in a real gate, wherever HEAD is known to be the same code."""
+    repository = bench.repository
+    if repository and not repository.describe()["dirty"] and "commit" in repository.describe():
+        return at_revision(bench, repository, repository.commit("HEAD"), is_base=True).side
+    return bench.side(bench.suite.variants, is_base=True)
 
 
 def _supported_limits(old: Run, run: Run, budget: float, seconds: float) -> list[float]:

@@ -37,7 +37,13 @@ def _inspect(side: Side, task: Task, meter: bool) -> None:
     if at_revision and task.variant not in side.origins:
         side.stop()  # in a fresh process, whatever is loaded was loaded for this variant
     try:
-        found = side.call("inspecting:inspect", Inspection, job=side.job(task), meter=meter)
+        found = side.call(
+            "inspecting:inspect",
+            Inspection,
+            job=side.job(task),
+            meter=meter,
+            both_checks=not side.is_base,
+        )
         loaded = side.call("probing:origins", Origins)
     except InputError as error:
         if not at_revision:

@@ -79,7 +79,9 @@ def probe_rows(side: Side, job: Job, rows: int) -> Probe:
     sized = dataclasses.replace(job, case=dataclasses.replace(job.case, rows=rows))
     try:
         if job.device == PREDICTED:
-            found = side.call("inspecting:inspect", Inspection, job=sized, meter=True)
+            found = side.call(
+                "inspecting:inspect", Inspection, job=sized, meter=True, both_checks=False
+            )
         else:
             found = side.call("inspecting:measure_peak", Inspection, job=sized)
     except Fault as fault:

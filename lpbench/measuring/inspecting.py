@@ -18,7 +18,8 @@ from .profiling import profile_call, with_source_lines
 from .workspace import Workspace
 
 
-def inspect(workspace: Workspace, job: Job, meter: bool) -> Inspection:
+def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> Inspection:
+    """The base of a pair is there for its figures, so it does without `both_checks`."""
     variant = workspace.variant(job.variant)
     if job.device == PREDICTED:
         try:
@@ -39,7 +40,11 @@ def inspect(workspace: Workspace, job: Job, meter: bool) -> Inspection:
         del oracle
         if meter and not gauge.compiled:
             found = _with_lines(workspace, variant, job, found)
-        other = _check_other_values(workspace, variant, job) if job.variant.outputs else first
+        other = (
+            _check_other_values(workspace, variant, job)
+            if both_checks and job.variant.outputs
+            else first
+        )
     check = _describe(first, other, has_model) if job.variant.outputs else "not checked: a floor"
     details = found.details | _route(variant, job)
     return dataclasses.replace(found, check=check, output_bytes=first.output_bytes, details=details)

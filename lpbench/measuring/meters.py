@@ -20,7 +20,6 @@ class Meter:
         self._host_peaks: dict[str, Any] = {}
 
     def run(self, call: Callable[[], Any]) -> Any:
-        gc.collect()
         gc.disable()  # when it would run depends on what ran before, and the peak must not
         try:
             result, account, self.compiled = profile_call(lambda: self._call(call), self.device)

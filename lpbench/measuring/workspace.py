@@ -19,6 +19,7 @@ from . import cuda, host
 from .guards import MACHINE_SHARE, memory_cap, time_cap
 from .loading import Loader
 from .messages import Fault, Setup
+from .scatter import Scatter
 
 IMPORT_SECONDS = 120  # a short --timeout is meant for calls, and some libraries import slowly
 
@@ -36,6 +37,7 @@ class Workspace:
         self.setup = setup
         self.loader = Loader(setup.tree)
         self.threads = setup.threads or torch.get_num_threads()
+        self.scatter = Scatter()
         self.counts: Counter[str] = Counter()
         self._variants: dict[str, Loaded] = {}
         self._held: dict[tuple[bool, str], _Held] = {}  # one for each kind of values

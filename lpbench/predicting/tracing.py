@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from . import cpu_rules, cuda_rules
 from .as_on_cuda import AsOnCuda, skipping_triton
 from .ledger import Account, Ledger
 from .operators import Operation, Rule
+from .shapes import Shapes, meta_tensors
 from .source_lines import current_line, run_variant
 
 RULES_VERSION = 1  # raise it when a rule changes, so that stored predictions are not compared
@@ -68,7 +69,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, rules: dict[str, Rule], granule: int) -> None:
         super().__init__()
         self.rules, self.granule = rules, granule
-        self.ledger = Ledger()
+        self.ledger, self.shapes = Ledger(), Shapes()
         self.assumed: set[str] = set()
 
     def __torch_dispatch__(
@@ -78,17 +79,17 @@ class _Tracer(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        inputs = list(_meta_tensors((*args, *kwargs.values())))
+        inputs = meta_tensors((*args, *kwargs.values()))
         before = {t.untyped_storage()._cdata: t.untyped_storage().nbytes() for t in inputs}
         where, code = current_line()
         try:
-            result = func(*args, **kwargs)
+            result = self.shapes.run(func, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:
             needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
             if needs_values.intersection(func.tags) or "meta tensor" in str(error):
                 raise Unpredictable(f"`{code}` at {where}" if where else name) from None
             raise
-        outputs = list(_meta_tensors([result]))
+        outputs = meta_tensors([result])
         for storage in (tensor.untyped_storage() for tensor in outputs):
             key = storage._cdata
             if before.get(key) != storage.nbytes():  # new, or resized in place
@@ -125,11 +126,3 @@ def _schema(func: Any) -> tuple[str, list[str], dict[str, Any]]:
     name = name.strip("_").removeprefix("i") if name.startswith("__") else name.removesuffix("_")
     defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
     return name, [each.name for each in arguments], defaults
-
-
-def _meta_tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _meta_tensors(value)
-        elif isinstance(value, Tensor) and value.is_meta:
-            yield value

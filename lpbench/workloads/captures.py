@@ -13,7 +13,7 @@ from ..basics.units import parse_count
 from ..variants.contract import check_shapes, check_tokens
 from ..variants.head import Head
 from .cases import Case
-from .inputs import Inputs
+from .inputs import Inputs, page_aligned
 from .tables import parse_positive
 
 _REQUIRED = ("hidden", "weight", "token_ids")
@@ -59,7 +59,7 @@ def load_capture(case: Case, device: str) -> Inputs:
     dtype = getattr(torch, case.dtype)
 
     def own(tensor: Tensor, kind: torch.dtype = dtype) -> Tensor:
-        return tensor.to(device, kind, copy=True)  # not the file's own pages
+        return page_aligned(tensor.shape, kind).copy_(tensor).to(device)
 
     bias = own(tensors["bias"]) if case.bias else None
     head = Head(own(tensors["weight"]), bias, case.vocab, case.softcap, case.scale)

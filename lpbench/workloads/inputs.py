@@ -1,6 +1,8 @@
 """The tensors of a case."""
 
 import dataclasses
+import math
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -25,6 +27,14 @@ class Inputs:
     def tensors(self) -> dict[str, Tensor]:
         named = {"hidden": self.hidden, "token_ids": self.token_ids, "weight": self.head.weight}
         return named if self.head.bias is None else named | {"bias": self.head.bias}
+
+
+def page_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Where a weight starts within a page can move a matmul's time by a tenth, so it is fixed."""
+    if not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def head_key(case: Case) -> Case:
@@ -58,7 +68,7 @@ def _draw(case: Case, stream: int, shape: tuple[int, ...], divisor: int, device:
     dtype = getattr(torch, case.dtype)
     if device == "meta":
         return torch.empty(shape, dtype=dtype, device=device)
-    tensor = torch.empty(shape, dtype=dtype)
+    tensor = page_aligned(shape, dtype)
     flat = tensor.view(-1)
 
     def fill(start: int) -> None:
