@@ -70,7 +70,7 @@ def _stride(inputs: Inputs) -> Inputs:
 
 def _score_extremes(inputs: Inputs) -> Inputs:
     logits = inputs.hidden.double() @ inputs.head.weight.double().T
-    picks = logits[0].argmax(), logits[1].argmin(), 0, inputs.head.vocab - 1
+    picks = int(logits[0].argmax()), int(logits[1].argmin()), 0, inputs.head.vocab - 1
     for row, token in enumerate(picks):
         inputs.token_ids[row] = token
     return inputs

@@ -56,15 +56,23 @@ def _summary(found: Calibration) -> list[str]:
         f"with 95% confidence); {found.undecided_gates} could not judge",
         f"  {found.unchanged_cases} of {found.cases} cases were found unchanged",
         *(
-            f"{format_limit(each.slowdown)} slower in one case: caught in {each.caught} of {each.gates} "
+            f"{format_limit(each.slowdown)} slower in one case: caught in {each.caught} "
+            f"of {each.gates} "
             f"gates, called unchanged in {each.passed_as_unchanged}"
             for each in found.detections
         ),
-        f"a gate took {found.median_gate_seconds:.0f} s, and at most {found.longest_gate_seconds:.0f} s",
+        f"a gate took {found.median_gate_seconds:.0f} s, and at most "
+        f"{found.longest_gate_seconds:.0f} s",
     ]
+    reliable = [each.slowdown for each in found.detections if each.caught >= 0.9 * each.gates]
+    if reliable:
+        lines.append(
+            f"the smallest slowdown caught nine times in ten: {format_limit(min(reliable))}"
+        )
     if found.supported_limit is not None:
         lines.append(
-            f"estimated from the noise, this machine supports a latency limit of "
-            f"{found.supported_limit:.1%} or more within the budget"
+            f"this machine supports a latency limit of {found.supported_limit:.1%}: nine in ten "
+            "cases ruled that out. A case stops once it clears the suite's limit, so to see if a "
+            "tighter one holds, set it and calibrate again"
         )
     return lines

@@ -52,7 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
     )
     if not source:
         show(
-            "For the workflow, set the repository variable LPBENCH_SOURCE to lpbench's git+https URL."
+            "For the workflow, set the repository variable LPBENCH_SOURCE to lpbench's "
+            "git+https URL."
         )
     return 0
 

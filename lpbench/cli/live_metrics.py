@@ -22,7 +22,8 @@ class LiveMetrics(Observer):
             self._server, _ = start_http_server(port, host, self.exporter.registry)
         except (OSError, OverflowError) as error:
             raise InputError(
-                f"cannot serve metrics on {host} port {port} ({error}); choose another --metrics-port"
+                f"cannot serve metrics on {host} port {port} ({error}); choose another "
+                "--metrics-port"
             ) from None
         say(f"metrics: http://{host}:{self._server.server_port}/metrics")
 

@@ -35,6 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
         print_json({"out": str(arguments.out), "measurements": len(run.measurements)})
     else:
         show(
-            f"{arguments.out}: {counted(len(run.measurements), 'measurement')} from {counted(len(shards), 'shard')}"
+            f"{arguments.out}: {counted(len(run.measurements), 'measurement')} from "
+            f"{counted(len(shards), 'shard')}"
         )
     return 0

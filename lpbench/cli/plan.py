@@ -63,7 +63,10 @@ def main(arguments: argparse.Namespace) -> int:
         )
         peak = f"predicted peak on {device}, forward pass only: {format_bytes(plan.peak_bytes)}"
         if plan.budget_bytes is not None:
-            peak += f", which {'fits' if plan.fits else 'DOES NOT FIT'} in {format_bytes(plan.budget_bytes)}"
+            peak += (
+                f", which {'fits' if plan.fits else 'DOES NOT FIT'} in "
+                f"{format_bytes(plan.budget_bytes)}"
+            )
         show(
             settings,
             peak,

@@ -53,7 +53,9 @@ def main(arguments: argparse.Namespace) -> int:
         f"{job.variant.name} on {job.case.id}",
         f"predicted CUDA peak: {format_bytes(peak)}, held by",
     ]
-    lines += [f"  {holder_line(holder)}" for holder in found.holders]
+    lines += [
+        f"  {holder_line(holder)}" for holder in found.holders if holder.size_bytes * 1000 > peak
+    ]
     if route := found.details.get("route"):
         lines.append(f"route: {route}")
     if assumed := found.details["assumed_no_scratch"]:

@@ -1,7 +1,6 @@
 """Run the paired gate where the truth is known, and count its mistakes."""
 
 import contextlib
-import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -10,17 +9,13 @@ from ..basics.errors import InputError
 from ..basics.units import format_limit
 from ..gating.findings import Verdict
 from ..gating.judging import judge
-from ..gating.statistics import LOOKS, margins, pair_logs, trimmed_mean
-from ..runs.schema import Key, Run
+from ..runs.schema import Key
 from ..workloads.suite import Suite
 from .bench import Bench
 from .options import Observer, Options
 from .other_revision import at_revision
 from .running import Record, header, measure
 from .side import Side
-from .timing import BUDGET_SECONDS, SUSPECT_SHARE
-
-_NINE_IN_TEN = 1.28  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Calibration:
     detections: tuple[Detection, ...]
     median_gate_seconds: float
     longest_gate_seconds: float
-    supported_limit: float | None  # nine in ten unchanged cases would be decided at it
+    supported_limit: float | None  # nine in ten unchanged cases ruled out a slowdown past it
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,6 @@ class _Trial:
     verdict: Verdict
     planted: Key | None
     seconds: float
-    limits: list[float]
 
 
 def calibrate(
@@ -69,15 +63,15 @@ def calibrate(
         what = f"{format_limit(size)} slower" if size else "unchanged"
         observer.step(f"{what}: {trial.verdict.verdict} in {trial.seconds:.0f} s")
     plain = trials.pop(0.0)
-    cases = [f.verdict for trial in plain for f in trial.verdict.findings if f.metric == "latency"]
-    limits = sorted(limit for trial in plain for limit in trial.limits)
+    cases = [f for trial in plain for f in trial.verdict.findings if f.metric == "latency"]
+    limits = sorted(max(0, each.high - 1) for each in cases if each.high)
     seconds = [trial.seconds for group in (plain, *trials.values()) for trial in group]
     return Calibration(
         gates=len(plain),
         false_alarms=sum(trial.verdict.verdict == "fail" for trial in plain),
         undecided_gates=sum(trial.verdict.verdict == "unknown" for trial in plain),
         cases=len(cases),
-        unchanged_cases=cases.count("unchanged"),
+        unchanged_cases=sum(each.verdict == "unchanged" for each in cases),
         detections=tuple(_detection(size, group) for size, group in trials.items()),
         median_gate_seconds=statistics.median(seconds),
         longest_gate_seconds=max(seconds),
@@ -105,9 +99,7 @@ def _trial(suite: Suite, options: Options, slowdown: float, number: int) -> _Tri
         raise InputError(
             f"{broken[0].name} is {broken[0].status}; fix it or leave it out with --only"
         )
-    budget = options.budget_seconds or suite.budget_seconds or BUDGET_SECONDS
-    seconds = time.monotonic() - started
-    return _Trial(judge(old, run), planted, seconds, _supported_limits(old, run, budget, seconds))
+    return _Trial(judge(old, run), planted, time.monotonic() - started)
 
 
 def _base_side(bench: Bench) -> Side:
@@ -116,19 +108,6 @@ def _base_side(bench: Bench) -> Side:
     if repository and not repository.describe()["dirty"] and "commit" in repository.describe():
         return at_revision(bench, repository, repository.commit("HEAD"), is_base=True).side
     return bench.side(bench.suite.variants, is_base=True)
-
-
-def _supported_limits(old: Run, run: Run, budget: float, seconds: float) -> list[float]:
-    """For each case, the limit that its noise would allow if every case used the whole budget."""
-    before = old.by_key()
-    cases = [logs for m in run.measurements if len(logs := pair_logs(before[m.key], m)) > 1]
-    if not cases:
-        return []
-    affordable = statistics.fmean(map(len, cases)) * budget * (1 - SUSPECT_SHARE) / seconds
-    pairs = max((look for look in LOOKS if look <= affordable), default=LOOKS[0])
-    freedom = trimmed_mean([0.0] * pairs)[2]
-    errors = [trimmed_mean(logs)[1] * math.sqrt(len(logs) / pairs) for logs in cases]
-    return [math.expm1(margins(e, freedom, 1, len(LOOKS))[1] + _NINE_IN_TEN * e) for e in errors]
 
 
 def _detection(slowdown: float, trials: list[_Trial]) -> Detection:

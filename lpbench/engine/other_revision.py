@@ -72,7 +72,8 @@ def provenance_notes(base: Side) -> list[str]:
         if found.own and found.borrowed:
             files = ", ".join(found.borrowed)
             notes.append(
-                f"the base lacks {files}, so {name} used the working tree's, over the base's imports"
+                f"the base lacks {files}, so {name} used the working tree's, over the "
+                "base's imports"
             )
     if base.shared:
         files = ", ".join(sorted(base.shared))

@@ -139,7 +139,8 @@ def measure(
         notes = provenance_notes(base.side) if base else []
         if complete and (edited := changed_sources(new.side, new.side.sources)):
             raise InputError(f"{edited[0]} changed while it was being measured; run again")
-        return base and base.snapshot(bench, complete), new.snapshot(bench, complete, tuple(notes))
+        old = base.snapshot(bench, complete) if base else None
+        return old, new.snapshot(bench, complete, tuple(notes))
 
     if output and bench.options.resume and (saved := output.previous()):
         restore(new.side, saved[1], new.header)
@@ -151,7 +152,7 @@ def measure(
             )
     save: Callable[[], None] = (lambda: output.save(snapshot)) if output else lambda: None
     try:
-        _both_passes(bench, base and base.side, new.side, save, started)
+        _both_passes(bench, base.side if base else None, new.side, save, started)
     except BaseException:
         if output and new.side.measurements:
             output.save_last(snapshot())

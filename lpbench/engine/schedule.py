@@ -57,5 +57,5 @@ def cases_of_other_shards(tasks: list[Task], shard: Shard) -> tuple[str, ...]:
 
 
 def estimate_cost(case: Case) -> int:
-    """In multiply-adds. Normalising a logit costs about 300 of them, and sorting one about 4,000."""
+    """In multiply-adds. Normalising a logit costs about 300, and sorting one about 4,000."""
     return case.rows * (case.vocab * (case.hidden + 300) + 4000 * case.top)

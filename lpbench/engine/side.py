@@ -63,7 +63,11 @@ class Side:
             found = dataclasses.replace(self.measurements[task.key], **fields)
         else:
             spec, limits = self.specs[task.variant], self.limits.get(task.key, task.limits)
-            about = {"options": spec.options, "declared": spec.declared, "limits": limits}
+            about: dict[str, Any] = {
+                "options": spec.options,
+                "declared": spec.declared,
+                "limits": limits,
+            }
             found = Measurement(**task.subject_fields(), **about, **fields)
         self.measurements[task.key] = found
         if not self.is_base:

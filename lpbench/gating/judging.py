@@ -43,7 +43,10 @@ def without_baseline(run: Run, run_path: Path, baseline: Path) -> Verdict:
     verdict = judge(None, run)
     if verdict.verdict != "pass":
         return verdict
-    reason = f"there is no baseline of {run.suite} in {baseline}; make one with `{accept_command(run_path, baseline)}`"
+    reason = (
+        f"there is no baseline of {run.suite} in {baseline}; make one with "
+        f"`{accept_command(run_path, baseline)}`"
+    )
     return dataclasses.replace(verdict, verdict="unknown", reason=reason)
 
 

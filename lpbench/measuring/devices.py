@@ -33,7 +33,7 @@ def find_devices() -> tuple[Device, ...]:
 def describe_environment(devices: tuple[Device, ...]) -> dict[str, Any]:
     """No user, host or path is in it, since run files get published."""
     gpus = devices[1:]
-    environment = {
+    environment: dict[str, Any] = {
         "lpbench": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),

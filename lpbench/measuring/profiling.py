@@ -30,7 +30,8 @@ def profile_call(call: Callable[[], Any], device: str) -> tuple[Any, Account, bo
             continue
         if fields.alloc_size > 0:
             name = operator.name.removeprefix("aten::") if operator else "allocation"
-            ledger.allocate(fields.ptr, Holder(name, fields.alloc_size, *line.split("\t", 1)))
+            where, _, code = line.partition("\t")
+            ledger.allocate(fields.ptr, Holder(name, fields.alloc_size, where, code))
             allocated_in[fields.ptr] = operator
         else:
             ledger.free(

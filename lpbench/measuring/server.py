@@ -18,7 +18,7 @@ _TASKS = ("lpbench.measuring.inspecting", "lpbench.measuring.timing", "numpy.ran
 
 
 def serve(descriptor: int, scratch: str, preload: list[str]) -> None:
-    """Requests are "f" with a socket to fork a worker, and "k" or "p" with a pid to kill or poll."""
+    """A request is "f" with a socket to fork, or "k" or "p" with a pid to kill or poll."""
     control = Channel(socket.socket(fileno=descriptor))
     for name in _TASKS:
         importlib.import_module(name)

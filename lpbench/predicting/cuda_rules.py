@@ -65,7 +65,7 @@ def widening_reduction(operation: Operation) -> int:
 
 
 def cumulative(operation: Operation) -> int:
-    """The input is cast, or else made contiguous. native/ReduceOps.cpp, native/cuda/ScanUtils.cuh"""
+    """The input is cast or made contiguous. native/ReduceOps.cpp, native/cuda/ScanUtils.cuh"""
     return reduction(operation) or contiguous_copy(operation.input)
 
 

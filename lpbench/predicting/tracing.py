@@ -67,7 +67,7 @@ def predict(call: Callable[[], Any], device: str = "cuda", scratch: bool = True)
 
 class _Tracer(TorchDispatchMode):
     def __init__(self, rules: dict[str, Rule], granule: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rules, self.granule = rules, granule
         self.ledger, self.shapes = Ledger(), Shapes()
         self.assumed: set[str] = set()

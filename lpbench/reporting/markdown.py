@@ -27,7 +27,8 @@ def render(report: Report, everything: bool = False, most_bytes: int | None = No
     sides = [f"{escape(run.commit[:10] or 'the working tree')}{' with changes' * run.dirty}"]
     sides += [escape(report.base.commit[:10] or "a stored run")] if report.base else []
     lines = [
-        f"### {_ICONS[verdict.verdict]} lpbench {escape(run.suite)}: {wording.HEADLINES[verdict.verdict]}",
+        f"### {_ICONS[verdict.verdict]} lpbench {escape(run.suite)}: "
+        f"{wording.HEADLINES[verdict.verdict]}",
         "",
         f"{escape(wording.tally(report))}.",
         "",

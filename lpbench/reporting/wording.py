@@ -13,7 +13,7 @@ HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
 
 
 def printable(text: object) -> str:
-    """Control characters as escapes, so that users' text cannot break a line or steer a terminal."""
+    """Control characters as escapes, so users' text cannot break a line or steer a terminal."""
     shown = str(text)
     if shown.isprintable():
         return shown
@@ -23,6 +23,7 @@ def printable(text: object) -> str:
 def tally(report: Report) -> str:
     """The rest of the verdict line."""
     verdict, run = report.verdict, report.run
+    order: tuple[str, ...]
     if report.base:
         # A measurement with no output, or a new one, already shows in its other findings.
         judged = [

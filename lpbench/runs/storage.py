@@ -74,7 +74,8 @@ def _parse(text: str) -> dict[str, Any]:
         begun = text.lstrip()[:1] in ("{", "")
         cause = "is cut short or damaged" if begun else "is not JSON, so it is no run file"
         raise InputError(
-            f"{cause} (line {error.lineno}: {error.msg}); restore it, or make one with `lpbench run`"
+            f"{cause} (line {error.lineno}: {error.msg}); restore it, or make one with "
+            "`lpbench run`"
         ) from None
     except (RecursionError, ValueError):
         raise InputError(

@@ -81,7 +81,7 @@ def parse_grid(value: object, folder: Path) -> Grid:
     if not source:  # the smallest vocab with the largest k, before anything is expanded
         vocabs = axes.get("vocab") or [head.vocab for head in axes["head"]]
         Case(vocab=min(vocabs), hidden=1, rows=1, k=max(axes["k"]))
-    variants = table.get("variants", each(str), ())
+    variants: tuple[str, ...] = table.get("variants", each(parse_text), ())
     return Grid(axes, source, variants, table.get("limits", parse_limits, {}))
 
 

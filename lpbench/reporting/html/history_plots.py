@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 
@@ -51,7 +52,10 @@ def _paint(
     metric = lines[0].metric
     for line in lines:
         look, values = looks[line.subject.variant], [in_units(metric, each) for each in line.values]
-        style = {"linestyle": dashes[line.machine][0], "markevery": max(1, len(values) // 16)}
+        style: dict[str, Any] = {
+            "linestyle": dashes[line.machine][0],
+            "markevery": max(1, len(values) // 16),
+        }
         axes.plot(line.runs, values, color=look.colour, marker=look.marker, markersize=4, **style)
         if line.steps:
             heights = dict(zip(line.runs, values, strict=True))

@@ -1,6 +1,7 @@
 """The compiled entry points. Each releases the GIL and allocates nothing."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ LOWEST = float(np.finfo(np.float32).min)  # as a starting maximum, -inf less it 
 def prepare(layer: Layer, hidden: Matrix, block: Block, share: Share) -> None:
     """Pack the rows and find their scored logits, by the same sums that `scan` will take."""
     pack_hidden(hidden, layer.width, block)
-    one = np.int64(1)  # a literal would compile the helpers a second time
+    one: Any = np.int64(1)  # a literal would compile the helpers a second time
     for row in range(block.rows):
         panel, token = row // LANES, block.tokens[row]
         multiply(layer, block, share, token, one, panel, panel + 1)
@@ -86,11 +87,12 @@ def scan(
     It multiplies, unless `products` [tokens, rows] is given. It keeps candidates for the top k,
     or, if `dense` has rows, writes every logit there from column `dense_start` on.
     """
+    zero: Any = np.int64(0)
     panels = (block.rows + LANES - 1) // LANES
     for first in range(start, stop, TILE_TOKENS):
         count = min(TILE_TOKENS, stop - first)
         if not products.address:
-            multiply(layer, block, share, first, count, np.int64(0), panels)
+            multiply(layer, block, share, first, count, zero, panels)
         for panel in range(panels):
             logits, base = share.tile[panel * PANEL :], panel * LANES
             rows = min(LANES, block.rows - base)

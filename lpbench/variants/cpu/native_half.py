@@ -29,7 +29,7 @@ def use_one_thread() -> None:
 
 @functools.cache
 def _is_native(dtype: torch.dtype) -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkldnn.is_available() and any(
         capabilities.get(name) for name in _CAPABILITIES.get(dtype, ())
     )

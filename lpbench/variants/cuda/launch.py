@@ -33,9 +33,9 @@ def launch(
     rows = len(hidden)
     bias = head.weight if head.bias is None else head.bias
     arguments = (
-        (hidden, head.weight, bias, ids, scored, rows, head.vocab)
-        + (*hidden.stride(), *head.weight.stride(), bias.stride(0))
-        + (float(head.softcap or 1), float(head.scale))
+        *(hidden, head.weight, bias, ids, scored, rows, head.vocab),
+        *(*hidden.stride(), *head.weight.stride(), bias.stride(0)),
+        *(float(head.softcap or 1), float(head.scale)),
     )
     shared = constants(head, tiling, interpreted=not hidden.is_cuda) | OPTIONS
     blocks = triton.cdiv(rows, tiling.block_rows)
