@@ -1,0 +1,58 @@
+name: pull request
+on: pull_request
+permissions:
+  contents: read
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+  BASE: ${{ github.event.pull_request.base.sha }}
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - run: bash .ci/run
+
+  # Both sides of a pair stay on one runner, so the shards may land on unlike machines.
+  measure:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1, 2, 3]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./nox -s bench -- suites/quick.toml --against "$BASE" --shard ${{ matrix.shard }}/3
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: shard-${{ matrix.shard }}
+          path: results/runs/*.json
+
+  verdict:
+    needs: measure
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v4
+        with:
+          path: shards
+      - name: Merge and judge, which needs no torch
+        run: |
+          pip install --constraint constraints.txt scipy pandas matplotlib jinja2
+          python -m lpbench merge shards --out quick.json
+          python -m lpbench compare quick.base.json quick.json --report reports
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report
+          path: reports

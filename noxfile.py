@@ -1,0 +1,86 @@
+"""`bench`, `tests`, `lint` and `peers`. Each installs what it needs, at pinned versions."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests", "bench"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_existing_virtualenvs = True
+
+TORCH = "torch==2.13.0"
+TRITON = "triton==3.9.0"
+COULD_NOT_JUDGE = 3
+
+
+def install(session: nox.Session, *more: str) -> None:
+    session.install(TORCH)  # first and alone, so that nothing else chooses another
+    session.install("--constraint", "constraints.txt", "--editable", ".", *more)
+
+
+def install_triton(session: nox.Session) -> None:
+    """A CUDA build of torch brings its own, which must stay."""
+    found = "import importlib.util; print(bool(importlib.util.find_spec('triton')))"
+    if sys.platform == "linux" and "False" in str(session.run_install("python", "-c", found, silent=True)):
+        session.install(TRITON)
+
+
+def git(*arguments: str) -> str:
+    return subprocess.run(["git", *arguments], capture_output=True, text=True).stdout.strip()
+
+
+def merge_base() -> str | None:
+    """Where this work left main, unless that is the very code in the working tree."""
+    base = git("merge-base", "HEAD", "origin/main") or git("merge-base", "HEAD", "main")
+    differs = base != git("rev-parse", "HEAD") or git("status", "--porcelain", "--untracked-files=no")
+    return base if base and differs else None
+
+
+def gate(session: nox.Session, arguments: list[str], report: str) -> None:
+    flags = {word.partition("=")[0] for word in arguments}
+    if not flags & {"--against", "--baseline"} and (base := merge_base()):
+        arguments, flags = [*arguments, "--against", base], flags | {"--against"}
+    # On a machine that no baseline fits, measuring, checking and reporting is still a success.
+    codes = [0] if flags & {"--against", "--require", "--strict"} else [0, COULD_NOT_JUDGE]
+    session.run("lpbench", "gate", "--report", report, *arguments, success_codes=codes)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Gate the quick suite and the predicted vllm one, or what follows `--`."""
+    given = list(session.posargs)
+    suite = given.pop(0) if given and not given[0].startswith("-") else "suites/quick.toml"
+    path = Path(suite) if Path(suite).is_file() else Path(f"suites/{suite}.toml")
+    has_model = path.is_file() and re.search(rb"(?im)^\s*model\s*=", path.read_bytes())
+    install(session, *(["transformers"] if has_model else []))
+    try:
+        gate(session, [suite, *given], "reports")
+    finally:
+        if not session.posargs:
+            gate(session, ["suites/vllm.toml", "--device", "cuda-predicted"], "reports/vllm")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    install(session, "transformers", "playwright")
+    install_triton(session)
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    install(session, "ruff", "mypy", "import-linter", "pandas-stubs", "nox")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Run `fused` beside the peers and the bare projection."""
+    install(session, "trl", "cut-cross-entropy", "transformers")
+    session.run("lpbench", "run", "suites/peers.toml", "--report", "reports/peers", *session.posargs)

@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+import lpbench
+from lpbench import Head, assert_equivalent, prompt_logprobs
+from tests.support import finish, python
+
+torch.manual_seed(0)
+HEAD, HIDDEN, TOKENS = Head(torch.randn(50, 8)), torch.randn(2, 3, 8), torch.randint(50, (2, 3))
+
+
+def test_leading_dimensions_are_kept_and_the_result_unpacks_as_three():
+    result = prompt_logprobs(HIDDEN, HEAD, TOKENS, k=4)
+    ids, logprobs, ranks = result
+    assert (ids.shape, logprobs.shape, ranks.shape) == ((2, 3, 5), (2, 3, 5), (2, 3))
+    assert result.ranks is ranks is result[2]
+    assert_equivalent(result, HIDDEN, HEAD, TOKENS, 4)
+
+
+@pytest.mark.parametrize("variant", ["fused", "naive", "chunked"])
+def test_an_ignored_row_scores_zero_and_the_tokens_are_untouched(variant):
+    tokens = TOKENS.int()
+    tokens[1, 1] = -100
+    result = prompt_logprobs(HIDDEN, HEAD, tokens, variant=variant, ignore_index=-100)
+    assert (result.logprobs[1, 1, 0], result.ranks[1, 1], tokens[1, 1]) == (0, 0, -100)
+    assert torch.equal(result.ranks[0], prompt_logprobs(HIDDEN, HEAD, TOKENS).ranks[0])
+
+
+def test_inputs_that_need_a_gradient_are_refused_unless_it_is_off():
+    head = Head(torch.nn.Parameter(HEAD.weight))
+    with pytest.raises(ValueError, match=r"torch\.no_grad\(\)"):
+        prompt_logprobs(HIDDEN, head, TOKENS)
+    with torch.no_grad():
+        assert_equivalent(prompt_logprobs(HIDDEN, head, TOKENS), HIDDEN, head, TOKENS)
+
+
+def test_autocast_does_not_change_the_result():
+    with torch.autocast("cpu"):
+        result = prompt_logprobs(HIDDEN, HEAD, TOKENS, variant="naive")
+    assert_equivalent(result, HIDDEN, HEAD, TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"variant": "fusd"}, "did you mean 'fused'"),
+        ({"variant": "chunked", "chunk_row": 3}, "did you mean 'chunk_rows'"),
+        ({"variant": "chunked", "chunk_rows": 0}, "chunk_rows is 0"),
+        ({"k": -2}, "k is -2"),
+        ({"k": True}, "k is True"),
+        ({"k": 2.0}, "k is 2.0"),
+        ({"hidden": HIDDEN[..., :7]}, r"\[\.\.\., 8\]"),
+        ({"hidden": HIDDEN.half()}, "hidden is torch.float16"),
+        ({"hidden": HIDDEN.to("meta")}, "hidden is meta"),
+        ({"token_ids": TOKENS[0]}, "one id for each row"),
+        ({"token_ids": TOKENS.float()}, "cast it to int64"),
+        ({"token_ids": TOKENS * 0 - 100}, "row 0 scores token -100.*ignore_index=-100"),
+        ({"token_ids": TOKENS * 0 + 50}, "row 0 scores token 50"),
+        ({"head": HEAD.weight}, r"Head\(weight\)"),
+    ],
+)
+def test_bad_arguments_name_their_cause(changes, message):
+    with pytest.raises(ValueError, match=message):
+        prompt_logprobs(**({"hidden": HIDDEN, "head": HEAD, "token_ids": TOKENS} | changes))
+
+
+@pytest.mark.parametrize("bad", [{"vocab_size": 51}, {"bias": torch.ones(3)}, {"softcap": 0}, {"scale": -1}])
+def test_a_bad_head_is_refused(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        Head(HEAD.weight, **bad)
+
+
+def test_every_export_loads_and_none_is_loaded_by_the_import():
+    assert all(callable(getattr(lpbench, name)) for name in lpbench.__all__)
+    script = "import sys, lpbench.cli.gate, lpbench.pytest_plugin; print('torch' in sys.modules)"
+    assert finish(python("-c", script)).out == "False\n"

@@ -1,0 +1,74 @@
+"""How samples are scheduled, with made-up durations on a fake clock."""
+
+import random
+
+from lpbench.engine.bisection import narrow
+from lpbench.engine.options import Observer
+from lpbench.engine.schedule import Task, cases_of_other_shards, estimate_cost
+from lpbench.engine.side import Side
+from lpbench.engine.timing import Pace, time_paired
+from lpbench.measuring.messages import Sample
+from lpbench.runs.schema import Limits, Shard
+from lpbench.workloads.cases import Case
+from lpbench.workloads.specs import VariantSpec
+
+
+def task(rows, k=0):
+    case = Case(1000, 8, rows, k)
+    return Task(**case.subject_fields("v", "cpu"), case=case, limits=Limits())
+
+
+def timed(durations, tasks, budget):
+    calls = []
+
+    class Scripted(Side):
+        def call(self, name, returns, role, job, slowdown):
+            calls.append((self.is_base, durations(self.is_base, job.case.rows)))
+            return calls[-1][1]
+
+    base, new = (Scripted(None, None, {"v": VariantSpec("v", "v")}, Observer(), is_base) for is_base in (True, False))
+    for side in (base, new):
+        for each in tasks:
+            side.record(each, status="ok")
+    pace = Pace(Observer(), lambda: None, 0, budget, lambda: sum(sample.seconds for _, sample in calls))
+    time_paired(tasks, base, new, len(tasks), pace)
+    return list(new.measurements.values()), [is_base for is_base, _ in calls], pace.elapsed()
+
+
+def test_only_undecided_cases_get_more_processes_and_only_within_the_budget():
+    chance = random.Random(0)
+
+    def durations(is_base, rows):
+        return Sample(0.02 * (1 if is_base or rows == 1 else 1.5 if rows == 2 else chance.uniform(0.6, 1.5)))
+
+    (same, slower, noisy), _, elapsed = timed(durations, [task(1), task(2), task(3)], budget=8)
+    assert [len(set(each.processes)) for each in (same, slower)] == [4, 8]
+    assert len(set(noisy.processes)) > 8
+    assert 6 <= elapsed < 8.4
+
+
+def test_the_sides_alternate_and_take_turns_to_go_first():
+    (found,), order, _ = timed(lambda *_: Sample(0.1), [task(1)], budget=99)
+    assert order == [False, True] * 3 + [True, False] * 2 + [False, True] * 2 + [True, False] * 2
+    assert (len(found.seconds), len(found.warmup_seconds)) == (4, 5)
+
+
+def test_throttled_samples_are_discarded():
+    (found,), _, _ = timed(lambda *_: Sample(0.1, throttled=True), [task(1)], budget=5)
+    assert found.seconds == () and found.discarded > 0
+
+
+def test_shards_cover_each_case_once_at_even_cost():
+    tasks = [task(rows, k) for rows in range(10, 200, 10) for k in (0, -1)]
+    shares = [[t for t in tasks if t.case_id not in cases_of_other_shards(tasks, Shard(i, 3))] for i in (1, 2, 3)]
+    costs = [sum(estimate_cost(each.case) for each in share) for share in shares]
+    assert sorted(each.case_id for share in shares for each in share) == sorted(t.case_id for t in tasks)
+    assert max(costs) < 1.02 * min(costs)
+
+
+def test_bisection_steps_around_commits_that_do_not_run():
+    commits = [f"{index:02}" for index in range(16)]
+    for first in commits:
+        assert narrow(commits, lambda commit, first=first: commit >= first)[0] == (first,)
+    assert narrow(commits, lambda c: None if c == "07" else c >= "11") == (("11",), ("07",))
+    assert narrow(commits, lambda c: None if c == "10" else c >= "11")[0] == ("10", "11")

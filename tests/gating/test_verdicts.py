@@ -1,0 +1,141 @@
+import dataclasses
+
+import pytest
+
+from lpbench.gating.judging import judge
+from lpbench.runs.schema import PREDICTED, Holder, Limits, Selection, Waiver
+from tests.support import MACHINE, MIB, failed, measured, pair_of, run_of
+
+
+def verdicts(verdict):
+    return {each.metric: each.verdict for each in verdict.findings}
+
+
+def paired(old, new, **fields):
+    return judge(*pair_of([old], [new], **fields))
+
+
+def test_an_unchanged_run_has_a_finding_for_every_metric():
+    verdict = paired(measured(), measured())
+    assert verdict.exit_code == 0
+    assert verdicts(verdict) == dict.fromkeys(("output", "memory", "latency", "coverage"), "unchanged")
+
+
+@pytest.mark.parametrize(
+    ("new", "metric", "expected", "code"),
+    [
+        (measured(peak=102 * MIB), "memory", "regressed", 1),
+        (measured(peak=101 * MIB), "memory", "unchanged", 0),
+        (measured(peak=50 * MIB), "memory", "improved", 0),
+        (measured(ms=11), "latency", "regressed", 1),
+        (measured(ms=10.3), "latency", "unchanged", 0),
+        (measured(ms=5), "latency", "improved", 0),
+        (failed("wrong"), "output", "regressed", 1),
+        (failed("crashed"), "output", "regressed", 1),
+        (failed("timeout"), "output", "regressed", 1),
+        (failed("oom"), "memory", "regressed", 1),
+        (failed("skipped"), "coverage", "regressed", 1),
+        (measured(limits=Limits(peak_bytes=99 * MIB)), "memory", "regressed", 1),
+        (measured(limits=Limits(seconds=0.009)), "latency", "regressed", 1),
+    ],
+)
+@pytest.mark.parametrize("make", [pair_of, lambda old, new: (run_of(*old), run_of(*new))])
+def test_one_change(new, metric, expected, code, make):
+    verdict = judge(*make([measured()], [new]))
+    assert (verdicts(verdict)[metric], verdict.exit_code) == (expected, code)
+
+
+def test_out_of_memory_alone_or_on_both_sides_is_a_result():
+    assert judge(None, run_of(failed("oom"))).exit_code == 0
+    assert paired(failed("oom"), failed("oom")).exit_code == 0
+    assert paired(failed("crashed"), failed("crashed")).exit_code == 1
+
+
+def test_memory_outside_torch_counts_above_its_floors():
+    def code(field, old, new, judge_=paired):
+        return judge_(measured(**{field: old}), measured(**{field: new})).exit_code
+
+    assert code("peak_traced_bytes", 1000, 200_000) == 0
+    assert code("peak_traced_bytes", 1000, 2 * MIB) == 1
+    assert code("peak_rss_bytes", 100 * MIB, 130 * MIB) == 0
+    assert code("peak_rss_bytes", 1000 * MIB, 1090 * MIB) == 0
+    assert code("peak_rss_bytes", 100 * MIB, 140 * MIB) == 1
+    assert code("peak_rss_bytes", 100 * MIB, 900 * MIB, lambda a, b: judge(run_of(a), run_of(b))) == 0
+
+
+def test_a_renamed_case_fails_unless_waived_or_filtered_out():
+    old, new = [measured(case="kept"), measured(case="old")], [measured(case="kept"), measured(case="new")]
+    assert [each.case_id for each in judge(*pair_of(old, new)).failures] == ["old"]
+    assert judge(*pair_of(old, new, waivers=(Waiver("old", "coverage", "renamed"),))).exit_code == 0
+    assert judge(*pair_of(old, new[:1], selection=Selection(only=("kept",)))).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("waiver", "code"),
+    [
+        (Waiver("a", "memory", "why"), 0),
+        (Waiver("*/mine", "memory", "why", 0.25, "2026-06-01"), 0),
+        (Waiver("a", "memory", "why", 0.1), 1),
+        (Waiver("a", "memory", "why", None, "2026-05-31"), 1),
+        (Waiver("a", "latency", "why"), 1),
+        (Waiver("b", "memory", "why"), 1),
+    ],
+)
+def test_a_waiver_holds_only_within_its_terms(waiver, code):
+    assert paired(measured(), measured(peak=120 * MIB), waivers=(waiver,)).exit_code == code
+
+
+def test_a_waiver_of_some_growth_does_not_lift_a_budget():
+    new = measured(peak=120 * MIB, limits=Limits(peak_bytes=110 * MIB))
+    assert paired(measured(), new, waivers=(Waiver("a", "memory", "why", 0.5),)).exit_code == 1
+
+
+def test_other_hardware_leaves_only_float32_memory_comparable():
+    cases = measured(), measured(case="half", dtype="bfloat16")
+    base = run_of(*cases, environment=MACHINE | {"cpu": "Chip B", "isa": "amx"})
+    verdict = judge(base, run_of(*cases))
+    found = {(each.case_id, each.metric): each for each in verdict.findings}
+    assert (verdict.exit_code, found["a", "memory"].verdict) == (0, "unchanged")
+    assert found["half", "memory"].message == "isa was amx, is avx2"
+    assert "cpu was Chip B, is Chip A" in found["a", "latency"].message
+    assert judge(base, run_of(*cases, require=("latency",))).exit_code == 3
+    assert judge(base, run_of(measured(peak=200 * MIB), cases[1])).exit_code == 1
+
+
+def test_a_prediction_is_never_compared_with_a_measurement():
+    run = run_of(measured(device=PREDICTED, ms=0), selection=Selection(devices=(PREDICTED,)))
+    verdict = judge(run_of(measured(device="cuda:0")), run)
+    assert (verdicts(verdict)["memory"], verdict.exit_code) == ("not_comparable", 3)
+
+
+def test_what_cannot_be_judged_never_passes():
+    disturbed = measured(ms=0, discarded=30)
+    assert verdicts(paired(disturbed, disturbed))["latency"] == "inconclusive"
+    assert paired(disturbed, disturbed).exit_code == 3
+    assert judge(None, run_of()).exit_code == 3
+    assert paired(measured(), measured(), complete=False).exit_code == 3
+    assert paired(failed("crashed"), measured()).exit_code == 3
+    both = [measured(), dataclasses.replace(disturbed, case_id="b")]
+    assert [judge(*pair_of(both, both, strict=strict)).exit_code for strict in (False, True)] == [0, 3]
+
+
+def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
+    base, run = run_of(measured(), reference_seconds=(1.0,)), run_of(measured(ms=12), reference_seconds=(1.2,))
+    assert verdicts(judge(base, run))["latency"] == "inconclusive"
+
+
+def test_loosened_limits_and_new_waivers_are_reported():
+    verdict = paired(measured(), measured(limits=Limits(0.5)), waivers=(Waiver("a", "memory", "why"),))
+    assert verdict.notes == (
+        "the latency limit was loosened from 5% to 50% for 1 measurement",
+        "new waiver of memory for a: why",
+    )
+
+
+def test_a_memory_finding_shows_what_is_new_although_lines_moved():
+    old = measured(holders=(Holder("mm", 100 * MIB, "a.py:3", "x = y @ w"),))
+    added = Holder("clone", 31 * MIB, "a.py:3", "z = x.clone()")
+    new = measured(peak=131 * MIB, holders=(Holder("mm", 100 * MIB, "a.py:4", "x = y @ w"), added))
+    (finding,) = paired(old, new).failures
+    assert (finding.grown, finding.ratio) == ((added,), 1.31)
+    assert finding.message == "peak 100 MiB -> 131 MiB (+31.0%, limit 1%)"

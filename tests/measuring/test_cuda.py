@@ -1,0 +1,73 @@
+"""The CUDA meters: their logic against a scripted `torch.cuda`, then the real thing on a card."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lpbench.basics.errors import InputError
+from lpbench.engine.schedule import choose_devices
+from lpbench.measuring import cuda, devices
+from lpbench.measuring.messages import Device
+from tests.support import lpbench, suite_text, variant_source, write
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    log, stats = [], {f"{kind}_bytes.all.{part}": 100 for kind in ("allocated", "requested", "reserved") for part in ("current", "peak")}
+    card = SimpleNamespace(throttled=lambda: "hot" in log, own_bytes=lambda: 600, other_processes=lambda: 0, describe=dict)
+    event = SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda _: 2.5)
+    for name, value in {
+        "Event": lambda **_: event,
+        "synchronize": lambda _: log.append("wait"),
+        "empty_cache": lambda: None,
+        "reset_peak_memory_stats": lambda _: None,
+        "memory_stats": lambda _: dict(stats),
+        "memory_reserved": lambda _: 0,
+        "mem_get_info": lambda name: (int(name[-1]) + 5, 10),
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=10, name="G", major=9, minor=0),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(cuda, "card", lambda _: card)
+    monkeypatch.setattr(cuda, "_l2_flusher", lambda _: SimpleNamespace(zero_=lambda: log.append("flush")))
+    return log, stats
+
+
+def test_a_sample_lies_between_two_events_after_a_flush(scripted):
+    log, _ = scripted
+    sample = cuda.time_call(lambda: log.append("call"), "cuda:0")
+    assert log == ["flush", "wait", "event", "call", "event", "wait"]
+    assert (sample.seconds, sample.throttled) == (0.0025, False)
+    assert cuda.time_call(lambda: log.append("hot"), "cuda:0").throttled
+
+
+def test_peaks_count_from_what_was_held_before(scripted):
+    peaks = {"allocated_bytes.all.peak": 612, "requested_bytes.all.peak": 600, "reserved_bytes.all.peak": 2100}
+    _, peak, details = cuda.meter_call(lambda: scripted[1].update(peaks), "cuda:0")
+    assert peak == 512
+    assert details == {"peak_requested_bytes": 500, "peak_reserved_bytes": 2000, "outside_allocator_bytes": 500}
+
+
+def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
+    found = devices.find_devices()
+    assert [each.free_bytes for each in found[1:]] == [5, 6]
+    assert devices.describe_environment(found)["gpus"] == "G, G"
+    assert choose_devices((), found) == ["cpu", "cuda:0", "cuda:1"]
+    assert choose_devices(("cuda",), found) == ["cuda:0", "cuda:1"]
+    with pytest.raises(InputError, match=r"cuda is not available.*cuda-predicted"):
+        choose_devices(("cuda",), (Device("cpu"),))
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_card_goes_on_after_running_out_of_memory():
+    write("v.py", variant_source("torch.empty(2**42, device=hidden.device)"))
+    suite = write("s.toml", suite_text('greedy = "v.py:logprobs"', "fused = {}", "row_capped = {}"))
+    done = lpbench("run", suite, "--device", "cuda:0", "--memory-limit", "1GiB", "--json")
+    greedy, fused, capped = done.json["measurements"]
+    assert [each["status"] for each in (greedy, fused, capped)] == ["oom", "ok", "ok"]
+    assert fused["details"]["route"] == "triton"
+    assert capped["peak_bytes"] >= capped["details"]["peak_requested_bytes"] > 0
+    assert len(capped["seconds"]) + capped["discarded"] > 0
+    assert done.json["totals"]["allocator_ooms"] == 1

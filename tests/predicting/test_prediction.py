@@ -1,0 +1,149 @@
+import random
+
+import pytest
+import torch
+
+from lpbench import predict_peak
+from lpbench.measuring.profiling import profile_call
+from lpbench.predicting.tracing import predict
+from lpbench.variants import VARIANTS
+from lpbench.workloads.cases import Case
+from lpbench.workloads.inputs import generate_inputs
+from tests.support import lpbench
+
+GIB, VOCAB = 2**30, 151_936
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def peak_gib(variant, rows, k):
+    inputs = generate_inputs(Case(VOCAB, 1536, rows, k, "float16"), "meta")
+    return predict_peak(VARIANTS[variant], inputs.hidden, inputs.head, inputs.token_ids, k) / GIB
+
+
+@pytest.mark.parametrize(
+    ("variant", "rows", "published"),
+    [("chunked", 2048, 7.5), ("preallocated", 2048, 9.9), ("row_capped", 2048, 5.0), ("row_capped", 8192, 11.9)],
+)
+def test_published_peaks(variant, rows, published):
+    assert peak_gib(variant, rows, -1) == pytest.approx(published, rel=0.02)
+    assert all(0.29 < peak_gib(variant, 2048, k) <= 0.40 for k in (0, 20, 1000))
+
+
+def test_topk_alone():
+    assert predict_peak(torch.topk, meta(1024, VOCAB), VOCAB) / GIB == pytest.approx(5.5, rel=0.02)
+
+
+@pytest.mark.filterwarnings("error")  # a warning would mean that an operator has no rule
+@pytest.mark.parametrize(
+    ("function", "rows", "length", "bytes_each"),
+    [
+        (torch.sort, 200, 4096, 10),
+        (torch.sort, 200, 8192, 28),
+        (torch.sort, 1, 65536, 28),
+        (torch.sort, 100, 8192, 38),
+        (torch.sort, 4, 2**20, 10 + 18 / 4),
+        (lambda x: x.topk(8192), 200, 8192, 38),
+        (lambda x: x.topk(8192), 100, 8192, 48),
+        (lambda x: x[:, 1:].topk(1), 512, 65536, 2),
+        (lambda x: x.log_softmax(1, dtype=torch.float32), 200, 8192, 4),
+        (lambda x: torch.nn.functional.log_softmax(x, dim=1, dtype=torch.float32), 200, 8192, 4),
+        (lambda x: x.view(torch.bfloat16).softmax(1, dtype=torch.float32), 200, 8192, 8),
+        (lambda x: x[:, 1:].softmax(1), 200, 8192, 4),
+        (lambda x: x.logsumexp(1), 200, 8192, 2),
+        (lambda x: (x >= 0).sum(1), 200, 8192, 9),
+        (lambda x: (x >= 0).sum(1, dtype=torch.int32), 200, 8192, 5),
+        (lambda x: x.sum(1, dtype=torch.float32), 200, 8192, 0),
+        (lambda x: x.cumsum(1, dtype=torch.float32), 200, 8192, 8),
+        (lambda x: x.masked_fill(x > 0, 0), 200, 8192, 3),
+        (lambda x: x.scatter(1, x.argmax(1, True), 0).gather(1, x.argmin(1, True)), 200, 8192, 2),
+        (lambda x: torch.cat([x, x]), 200, 8192, 4),
+        (lambda x: x[:, ::2] @ x[:1, :4096].T, 200, 8192, 1),
+        (lambda x: torch.zeros(x.shape, device="cuda").to("cuda:0").cuda().add_(x), 200, 8192, 4),
+    ],
+)
+def test_bytes_an_element(function, rows, length, bytes_each):
+    assert predict_peak(function, meta(rows, length)) / rows / length == pytest.approx(bytes_each, abs=0.06)
+
+
+def program(seed, device):
+    """Random allocations, views, in-place results and deletions."""
+
+    def run():
+        chance = random.Random(seed)
+        alive = [torch.ones(chance.randint(4, 60), 8, device=device)]
+        for _ in range(40):
+            x = chance.choice(alive)
+            steps = [
+                lambda x: x + x,
+                lambda x: x.neg_(),
+                lambda x: x[: len(x) // 2 + 1],
+                lambda x: x.T.contiguous().T,
+                lambda x: torch.cat([x, x[:3]]),
+                lambda x: x.double().float(),
+                lambda x: torch.add(x, x, out=x.new_empty(0)),
+                lambda x: x.new_zeros(chance.randint(1, 200), 8),
+                lambda x: x.detach().split(2)[0],
+            ]
+            alive.append(chance.choice(steps)(x))
+            del x
+            while len(alive) > 1 and chance.random() < 0.45:
+                del alive[chance.randrange(len(alive))]
+        return alive
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_lifetimes_agree_with_the_measured_cpu_peak_to_the_byte(seed):
+    measured = profile_call(program(seed, "cpu"), "cpu")[1]
+    assert predict(program(seed, "meta"), "cpu", scratch=False).peak_bytes == measured.peak_bytes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.tolist(), lambda x: x.numpy(), lambda x: 1 if x.any() else 0],
+)
+def test_dependence_on_values_is_refused(function):
+    with pytest.raises(ValueError, match="depends on a tensor's values"):
+        predict_peak(function, meta(4))
+
+
+def test_real_tensors_are_refused():
+    with pytest.raises(ValueError, match="meta"):
+        predict_peak(torch.sort, torch.ones(3))
+
+
+def test_operators_with_no_rule_and_triton_launches_are_listed():
+    triton = pytest.importorskip("triton")
+
+    @triton.jit
+    def untouched(pointer):
+        pass
+
+    def function(x):
+        out = x.tril()
+        untouched[(1,)](out)
+        return out
+
+    with pytest.warns(UserWarning, match="no scratch: Triton kernel untouched, tril"):
+        assert predict_peak(function, meta(32, 32)) == 2048
+
+
+def test_the_command_names_the_line_that_holds_the_peak():
+    found = lpbench(*"predict --head qwen2.5-1.5b --rows 2048 --k all --dtype fp16 --json".split()).json
+    top = found["holders"][0]
+    assert sum(holder["size_bytes"] for holder in found["holders"]) == found["peak_bytes"]
+    assert (top["operator"], top["scratch"], found["predicted"]) == ("topk", True, True)
+    assert " via row_capped.py:" in top["where"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("k", ["20", "all"])
+def test_prediction_against_measurement(variant, k):
+    shape = ["--head", "qwen2.5-1.5b", "--rows", "2048", "--dtype", "float16", "--k", k]
+    done = lpbench("predict", "--verify", "--variant", variant, *shape)
+    assert done.code == 0, done.out

@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support import CASE, finish, python, suite_text, variant_source, write
+
+
+def run_pytest(*words):
+    return finish(python("-m", "pytest", "-p", "lpbench.pytest_plugin", *words))
+
+
+def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
+    pytest.importorskip("pytest_benchmark")
+    entries = 'steady = "steady.py:logprobs"', 'grows = "grows.py:logprobs"', "chunked = {}"
+    source = variant_source("time.sleep(0.02)")
+    suite = suite_text(*entries) + '[limits]\nlatency = "50%"'
+    repo.commit({"steady.py": source, "grows.py": source, "s.toml": suite})
+    write("grows.py", variant_source("time.sleep(0.02); held = torch.empty(2**20)"))
+    flags = ["--lpbench-against", "HEAD", "--junitxml=junit.xml", "--benchmark-json=b.json", "--benchmark-save=x"]
+    done = run_pytest("s.toml", "-k", "not chunked", *flags)
+    assert "1 failed, 1 passed, 1 deselected" in done.out, done.out
+    (failure,) = ElementTree.parse("junit.xml").findall(".//testcase[failure]")
+    assert failure.get("name") == f"grows[{CASE}-cpu]"
+    steady, grows = json.loads(Path("b.json").read_text())["benchmarks"]
+    assert steady["stats"]["min"] >= 0.02 and steady["stats"]["rounds"] >= 4
+    assert grows["extra_info"]["peak_bytes"] - steady["extra_info"]["peak_bytes"] == 2**22
+    assert list(Path(".benchmarks").rglob("*_x.json"))
+
+
+def test_other_projects_pay_nothing():
+    write("lpbench.toml", suite_text("naive = {}"))
+    write(
+        "test_theirs.py",
+        """
+        import sys
+        def test_it():
+            assert {"torch", "lpbench.pytest_items"}.isdisjoint(sys.modules)
+        """,
+    )
+    assert "collected 1 item" in (done := run_pytest()).out and done.code == 0
+    assert "collected 0 items" in run_pytest(write("other.toml", "[tool]\na = 1")).out

@@ -1,0 +1,60 @@
+"""Every built-in variant, on the edge cases and on values worked out beforehand."""
+
+import math
+
+import pytest
+import torch
+
+from lpbench import Head, prompt_logprobs
+from lpbench.checking.edge_cases import EDGE_CASES
+from lpbench.checking.edge_check import check_edge_case
+from lpbench.variants import VARIANTS
+from lpbench.workloads.calling import Loaded
+from lpbench.workloads.specs import BUILT_IN, VariantSpec
+
+pytestmark = pytest.mark.parametrize("variant", VARIANTS)
+
+
+def score(variant, logits, token, k=0, **settings):
+    head = Head(torch.tensor(logits, dtype=torch.float32)[:, None], **settings)
+    return prompt_logprobs(torch.ones(1, 1), head, torch.tensor([token]), k=k, variant=variant)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_edge_cases(variant, dtype, device):
+    assert variant in BUILT_IN
+    loaded = Loaded(VariantSpec(variant, variant), VARIANTS[variant])
+    for edge in EDGE_CASES.values():
+        if not edge.validation:
+            check_edge_case(loaded, edge, dtype, device)
+
+
+@pytest.mark.parametrize(
+    ("logits", "token", "settings", "logprob", "rank"),
+    [
+        ([-10, -11, -12, 0, 0], 0, {"vocab_size": 3}, -0.407606, 1),
+        ([-200, -201, -202], 0, {}, -0.407606, 1),
+        ([100, 50, 0], 1, {"softcap": 30}, -2.118522, 2),
+        ([2, 4], 0, {"scale": 0.5}, -math.log(1 + math.e), 2),
+        ([1, 2, 5, 4, 5], 2, {}, -0.890172, 2),
+    ],
+)
+def test_known_values(variant, logits, token, settings, logprob, rank):
+    result = score(variant, logits, token, **settings)
+    assert result.logprobs.item() == pytest.approx(logprob, abs=2e-5)
+    assert result.ranks.item() == rank
+
+
+def test_ends_of_k(variant):
+    assert [score(variant, [1, 2, 3], 0, k).ids.shape[1] for k in (0, -1, 3)] == [1, 4, 4]
+    assert [each.dtype for each in score(variant, [1, 2], 0)] == [torch.int32, torch.float32, torch.int64]
+    with pytest.raises(ValueError, match=r"k is 4.*vocab, 3"):
+        score(variant, [1, 2, 3], 0, 4)
+
+
+def test_runs_on_meta(variant):
+    head = Head(torch.empty(5000, 8, device="meta"))
+    hidden, tokens = torch.empty(7, 8, device="meta"), torch.empty(7, dtype=torch.int64, device="meta")
+    for k in (0, 20, 100, 5000):
+        assert VARIANTS[variant](hidden, head, tokens, k)[1].shape == (7, k + 1)

@@ -1,0 +1,125 @@
+import math
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from lpbench import Head, assert_equivalent
+from lpbench.variants import VARIANTS
+from lpbench.variants.cpu import driver
+from lpbench.workloads.cases import Case
+from lpbench.workloads.inputs import generate_inputs
+from tests.support import ROOT, finish, python
+
+fused = VARIANTS["fused"]
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def random_call(seed):
+    chance = random.Random(seed)
+    vocab = chance.choice([1, 2, 95, 97, 1000, 3079, 8191])
+    case = Case(
+        vocab=vocab,
+        hidden=chance.choice([1, 3, 16, 17, 255, 257, 600]),
+        rows=chance.choice([1, 2, 3, 4, 15, 17, 48, 259]),
+        k=min(vocab, chance.choice([0, 1, 20, vocab // 16, vocab // 16 + 1, vocab - 1, vocab])),
+        dtype=chance.choice(["float32", "float16", "bfloat16"]),
+        bias=chance.random() < 0.3,
+        padding=chance.choice([0, 0, 5]),
+        softcap=chance.choice([None, None, 0.5, 30.0]),
+        scale=chance.choice([1.0, 1.0, 0.0625, 3.3]),
+        seed=seed,
+        values=chance.choice(["exact", "exact", "full"]),
+    )
+    inputs = generate_inputs(case, "cpu")
+    layouts = [
+        lambda x: x,
+        lambda x: x.T.contiguous().T,
+        lambda x: x.repeat_interleave(2, 1)[:, ::2],
+        lambda x: torch.cat([x, x], 1)[:, x.shape[1] :],
+    ]
+    weight = chance.choice(layouts)(inputs.head.weight)
+    head = Head(weight, inputs.head.bias, vocab, case.softcap, case.scale)
+    torch.set_num_threads(chance.choice([1, 2, 3, 5]))
+    return chance.choice(layouts)(inputs.hidden), head, inputs.token_ids, case.k
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_agrees_with_the_oracle(seed):
+    assert_equivalent(fused, *random_call(seed))
+
+
+@pytest.mark.parametrize("seed", range(200, 220))
+def test_agrees_when_torch_multiplies(seed, monkeypatch):
+    monkeypatch.setattr(driver, "torch_multiplies", lambda dtype, rows: True)
+    call = random_call(seed)
+    threads = torch.get_num_threads()
+    with torch.inference_mode():
+        results = fused(*call)
+    assert_equivalent(results, *call)
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("k", [7, 300, 3000, 6000])
+def test_equal_logits_come_lowest_id_first_on_any_thread_count(k):
+    inputs = generate_inputs(Case(6000, 2, 20, k, "bfloat16"), "cpu")
+    expected = inputs.head.logits(inputs.hidden).sort(descending=True, stable=True).indices[:, :k]
+    results = []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        results.append(fused(inputs.hidden, inputs.head, inputs.token_ids, k))
+        assert torch.equal(results[-1][0][:, 1:].long(), expected)
+        torch.testing.assert_close(results[-1][1], results[0][1], atol=2e-6, rtol=0)
+
+
+def test_callers_on_several_threads_do_not_disturb_each_other():
+    cases = [generate_inputs(Case(5000, 64, 40, 9, seed=seed), "cpu") for seed in range(12)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda x: fused(x.hidden, x.head, x.token_ids, 9), cases))
+    for inputs, result in zip(cases, results, strict=True):
+        assert_equivalent(result, inputs.hidden, inputs.head, inputs.token_ids, 9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounds_every_half_precision_value_as_torch_does(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    values = values[values.isfinite() & (values.abs() < 30000) & (values <= 0)]
+    head, hidden = Head(values[:, None].clone()), torch.tensor([[0.3], [1.7], [3.0], [1e-3]], dtype=dtype)
+    ids, _, _ = fused(hidden, head, torch.zeros(4, dtype=torch.int64), -1)
+    assert torch.equal(ids[:, 1:].long(), head.logits(hidden).sort(descending=True, stable=True).indices)
+
+
+@pytest.mark.parametrize("logits", [[-math.inf] * 3, [1, math.inf, 2]])
+def test_a_row_with_no_distribution_is_nan(logits):
+    head = Head(torch.tensor(logits)[:, None])
+    assert fused(torch.ones(1, 1), head, torch.tensor([0]), 2)[1].isnan().all()
+
+
+def test_a_direct_call_never_reads_outside_the_weight():
+    with pytest.raises(ValueError, match="row 0 scores token 9"):
+        fused(torch.ones(1, 1), Head(torch.ones(3, 1)), torch.tensor([9]), 0)
+
+
+def test_other_cpus_and_a_package_folder_that_cannot_hold_the_cache(tmp_path):
+    """Plain SSE2 with no F16C, and the strip shape of AVX-512, which LLVM splits to fit."""
+    shutil.copytree(ROOT / "lpbench", "lpbench", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "lpbench/variants/cpu/__pycache__").touch()  # a file, so even root cannot use it
+    script = """
+import lpbench.variants.cpu.vectors as vectors
+vectors.HAS_AVX512 = True
+from tests.variants.test_fused_cpu import *
+for seed in range(30):
+    assert_equivalent(fused, *random_call(seed))
+"""
+    env = {"NUMBA_CPU_NAME": "generic", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    done = finish(python("-c", script, env=env))
+    assert done.code == 0, done.err
+    assert list((tmp_path / "cache").rglob("kernels.scan*.nbc"))

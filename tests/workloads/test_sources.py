@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from lpbench.basics.errors import InputError
+from lpbench.workloads.captures import describe_capture
+from lpbench.workloads.cases import Case
+from lpbench.workloads.inputs import generate_inputs
+from tests.support import lpbench, suite_text, write
+
+
+def capture(**changes):
+    tensors = {"hidden": torch.randn(2, 6, 8), "weight": torch.randn(90, 8), "token_ids": torch.arange(12).view(2, 6)}
+    save_file({n: t for n, t in (tensors | changes).items() if t is not None}, "dump.safetensors")
+    return Path("dump.safetensors")
+
+
+def test_generated_logits_are_bit_equal_in_any_tiling():
+    inputs = generate_inputs(Case(300, 8192, 129, 0), "cpu")
+    pieces = torch.cat([inputs.head.logits(rows) for rows in inputs.hidden.split(64)])
+    assert torch.equal(pieces.double(), inputs.hidden.double() @ inputs.head.weight.double().T)
+    assert torch.equal(generate_inputs(Case(300, 8192, 129, 5), "cpu").hidden, inputs.hidden)
+
+
+def test_a_captures_id_follows_its_content():
+    assert describe_capture(capture()).id != describe_capture(capture()).id
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": None}, "lacks the tensor 'weight'"),
+        ({"hidden": torch.ones(12, 7)}, r"hidden must be a tensor \[\.\.\., 8\]"),
+        ({"token_ids": torch.full((2, 6), 90)}, "row 0 scores token 90"),
+    ],
+)
+def test_a_bad_capture_names_its_fault(changes, message):
+    with pytest.raises(InputError, match=message):
+        describe_capture(capture(**changes))
+
+
+def test_a_pickle_is_not_opened():
+    torch.save({"hidden": torch.ones(1)}, "dump.safetensors")
+    with pytest.raises(InputError, match="not a safetensors file"):
+        describe_capture(Path("dump.safetensors"))
+
+
+def test_a_capture_and_a_model_from_a_folder_are_measured():
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(60)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
+    config = transformers.GPT2Config(vocab_size=60, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    write("text.txt", " ".join(f"w{i}" for i in range(41)))
+    grids = f'[[grid]]\nmodel = "tiny"\ntext = "text.txt"\nk = 2\n[[grid]]\ncapture = "{capture(bias=torch.randn(90))}"\nk = "all"\nrows = 5'
+    done = lpbench("run", write("s.toml", suite_text("fused = {}", grid=grids)), "--metrics", "memory", "--json")
+    model, dump = done.json["measurements"]
+    assert (done.code, model["rows"], dump["rows"], dump["vocab"]) == (0, 40, 5, 90)
+    assert "agrees with the model" in model["check"]
+    assert dump["check"].startswith("bounded + exact")

@@ -1,0 +1,113 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from lpbench.basics.errors import InputError
+from lpbench.basics.units import parse_bytes
+from lpbench.runs.schema import Limits
+from lpbench.workloads.cases import Case
+from lpbench.workloads.suite import BUNDLED, find_suite, read_suite
+from tests.support import GRID, write
+
+CLEAN = """
+[variants]
+mine = { use = "mes noyaux é/kernels.py:logprobs", limits = { peak = "18GiB" } }
+[[grid]]
+vocab = 500
+hidden = 16
+rows = [8, 9]
+k = [0, "all"]
+dtype = ["float16", "bfloat16"]
+[limits]
+latency = "7%"
+"""
+
+
+def read(text, encoding="utf-8"):
+    Path("s.toml").write_bytes(text.encode(encoding))
+    suite = read_suite(Path("s.toml"))
+    return suite.variants, suite.expand({})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"\n": "\r\n"},
+        {"\n[variants]": "\ufeff[variants]"},
+        {'"float16"': '"FP16"', '"bfloat16"': '"bf16"', '"all"': '"All"'},
+        {'"7%"': '"7 %"', '"18GiB"': '"18 gib"'},
+        {'"all"': "-1", "vocab = 500": 'Vocab = "500"', "[limits]": "[LIMITS]"},
+        {"é/": "é\\\\"},
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(changes):
+    text = CLEAN
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    assert read(text) == read(CLEAN) == read(CLEAN, "utf-16")
+
+
+def test_decimal_and_binary_sizes_differ():
+    assert (parse_bytes("18 GB"), parse_bytes("18GiB")) == (18 * 10**9, 18 * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (GRID.replace("vocab", "vocb"), r"s\.toml: grid: entry 1: unknown key 'vocb'; did you mean 'vocab'"),
+        (GRID.replace("k = 3", "k = 501"), "k = 501 is above the vocab of 500"),
+        (GRID.replace("k = 3", "k = -2"), "is no k"),
+        (GRID.replace("k = 3", "k = []"), "empty"),
+        (GRID.replace("k = 3", ""), "k is missing"),
+        (GRID.replace("rows = 8", "rows = true"), "not a whole number"),
+        (GRID + 'dtype = "flaot16"', "did you mean 'float16'"),
+        (GRID + 'head = "gpt2"', "vocab is decided by head"),
+        (GRID + 'variants = ["fuse"]', "did you mean 'fused'"),
+        ('[[grid]]\nhead = "qwen2.5-15b"\nrows = 1\nk = 0', "did you mean 'qwen2.5-1.5b'"),
+        ("[variants]\nrow_caped = {}\n" + GRID, "did you mean 'row_capped'"),
+        ('[variants]\na = { use = "k.py" }\n' + GRID, "names no function"),
+        ("[variants]\nnaive = { options = { a = nan } }\n" + GRID, "finite"),
+        ("[limits]\nlatency = 5\n" + GRID, "with the sign"),
+        ('[[waive]]\ncase = "a"\nmetric = "memory"\n' + GRID, "reason is missing"),
+        (GRID + "dtype = [", "cut short"),
+        ("", r"has no \[\[grid\]\]"),
+        ("#" * 2**21, "over the limit of 1.00 MiB"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+        (
+            "[[grid]]\nk = 0\n" + "".join(f"{key} = {json.dumps([*range(1, 1001)])}\n" for key in ("vocab", "hidden", "rows")),
+            "1,000,000,000 cases, over the limit",
+        ),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_suites_name_the_place_and_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_a_variants_limits_beat_a_grids_which_beat_the_suites():
+    text = (
+        '[limits]\nlatency = "9%"\nmemory = "9%"\n'
+        '[variants]\nnaive = {}\nfused = { limits = { memory = "3%" } }\n'
+        f'{GRID}limits = {{ memory = "2%", peak = "1KiB" }}'
+    )
+    assert read(text)[1] == {
+        Case(500, 16, 8, 3): {"naive": Limits(0.09, 0.02, 1024), "fused": Limits(0.09, 0.03, 1024)}
+    }
+
+
+def test_ids_leave_defaults_out_and_cover_everything_else():
+    assert Case(9, 8, 7, -1).id == "vocab9-hidden8-rows7-kall-float32"
+    case = Case(9, 8, 7, 1, "float16", True, 2, 30.0, 0.0625, 4, "full")
+    assert case.id == "vocab9-hidden8-rows7-k1-float16-bias-padding2-softcap30-scale0.0625-seed4-full"
+
+
+def test_bundled_suites_are_found_by_name_and_all_read():
+    assert all(read_suite(find_suite(path.stem)).grids for path in BUNDLED.glob("*.toml"))
+    with pytest.raises(InputError, match="did you mean 'quick'"):
+        find_suite("quik")
+    with pytest.raises(InputError, match="lpbench init"):
+        find_suite(None)
+    write("lpbench.toml", GRID)
+    assert find_suite(None) == Path("lpbench.toml")
