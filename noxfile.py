@@ -24,7 +24,9 @@ def install(session: nox.Session, *more: str) -> None:
 def install_triton(session: nox.Session) -> None:
     """A CUDA build of torch brings its own, which must stay."""
     found = "import importlib.util; print(bool(importlib.util.find_spec('triton')))"
-    if sys.platform == "linux" and "False" in str(session.run_install("python", "-c", found, silent=True)):
+    if sys.platform == "linux" and "False" in str(
+        session.run_install("python", "-c", found, silent=True)
+    ):
         session.install(TRITON)
 
 
@@ -35,7 +37,9 @@ def git(*arguments: str) -> str:
 def merge_base() -> str | None:
     """Where this work left main, unless that is the very code in the working tree."""
     base = git("merge-base", "HEAD", "origin/main") or git("merge-base", "HEAD", "main")
-    differs = base != git("rev-parse", "HEAD") or git("status", "--porcelain", "--untracked-files=no")
+    differs = base != git("rev-parse", "HEAD") or git(
+        "status", "--porcelain", "--untracked-files=no"
+    )
     return base if base and differs else None
 
 
@@ -83,4 +87,6 @@ def lint(session: nox.Session) -> None:
 def peers(session: nox.Session) -> None:
     """Run `fused` beside the peers and the bare projection."""
     install(session, "trl", "cut-cross-entropy", "transformers")
-    session.run("lpbench", "run", "suites/peers.toml", "--report", "reports/peers", *session.posargs)
+    session.run(
+        "lpbench", "run", "suites/peers.toml", "--report", "reports/peers", *session.posargs
+    )

@@ -36,7 +36,9 @@ def write_history(run: Run, count: int, folder: Path) -> None:
             for each in run.measurements
             for noise in [chance.gauss(1, 0.02)]
         )
-        made = dataclasses.replace(run, measurements=measurements, commit=f"{index:07}", commit_time=f"{index:07}")
+        made = dataclasses.replace(
+            run, measurements=measurements, commit=f"{index:07}", commit_time=f"{index:07}"
+        )
         write_run(folder / f"{index}.json", made)
 
 
@@ -50,12 +52,22 @@ def main(path: Path) -> None:
     ):
         with tempfile.TemporaryDirectory() as folder:
             write(run, count, Path(folder, "runs"))
-            command = [sys.executable, "-m", "lpbench", "report", f"{folder}/runs", "--out", f"{folder}/site"]
+            command = [
+                sys.executable,
+                "-m",
+                "lpbench",
+                "report",
+                f"{folder}/runs",
+                "--out",
+                f"{folder}/site",
+            ]
             start = time.monotonic()
             _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
             if status:
                 raise SystemExit("the report failed")
-            print(f"{count} {name}: {time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+            print(
+                f"{count} {name}: {time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+            )
 
 
 if __name__ == "__main__":

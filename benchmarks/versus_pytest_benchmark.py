@@ -37,7 +37,9 @@ def test_case(benchmark: Any, case: Case) -> None:
 
     def call() -> None:
         start = time.perf_counter()
-        VARIANTS[spec.function](inputs.hidden, inputs.head, inputs.token_ids, case.top, **spec.options)
+        VARIANTS[spec.function](
+            inputs.hidden, inputs.head, inputs.token_ids, case.top, **spec.options
+        )
         until = start + (time.perf_counter() - start) * stretch
         while time.perf_counter() < until:
             pass
@@ -52,7 +54,9 @@ def regressed(storage: Path, planted: str = "") -> list[str]:
         flags += ["--benchmark-compare", "--benchmark-compare-fail=median:5%"]
     flags += [] if planted else ["--benchmark-save=base"]
     command = [sys.executable, "-m", "pytest", "-q", __file__, *flags]
-    done = subprocess.run(command, env=os.environ | {"PLANTED": planted}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | {"PLANTED": planted}, capture_output=True, text=True
+    )
     lines = [line for line in (done.stdout + done.stderr).splitlines() if "has failed" in line]
     if done.returncode and not lines:
         raise SystemExit(done.stdout + done.stderr)

@@ -70,7 +70,9 @@ def variant_source(body="pass", name="logprobs"):
 
 
 def suite_text(*variants, grid=GRID):
-    return 'threads = 1\nprocesses = 2\ndevices = "cpu"\n[variants]\n' + "\n".join([*variants, grid])
+    return 'threads = 1\nprocesses = 2\ndevices = "cpu"\n[variants]\n' + "\n".join(
+        [*variants, grid]
+    )
 
 
 @dataclass
@@ -131,7 +133,9 @@ class Repo:
         settings = ["user.name=tests", "user.email=tests@example.com", "commit.gpgsign=false"]
         command = ["git", *(word for each in settings for word in ("-c", each)), *words]
         date = {"GIT_COMMITTER_DATE": f"{1_780_000_000 + self.commits * 3600} +0000"}
-        return subprocess.check_output(command, cwd=self.root, env=os.environ | date, text=True).strip()
+        return subprocess.check_output(
+            command, cwd=self.root, env=os.environ | date, text=True
+        ).strip()
 
     def commit(self, files=()):
         for name, text in dict(files).items():

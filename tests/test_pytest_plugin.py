@@ -18,7 +18,13 @@ def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
     suite = suite_text(*entries) + '[limits]\nlatency = "50%"'
     repo.commit({"steady.py": source, "grows.py": source, "s.toml": suite})
     write("grows.py", variant_source("time.sleep(0.02); held = torch.empty(2**20)"))
-    flags = ["--lpbench-against", "HEAD", "--junitxml=junit.xml", "--benchmark-json=b.json", "--benchmark-save=x"]
+    flags = [
+        "--lpbench-against",
+        "HEAD",
+        "--junitxml=junit.xml",
+        "--benchmark-json=b.json",
+        "--benchmark-save=x",
+    ]
     done = run_pytest("s.toml", "-k", "not chunked", *flags)
     assert "1 failed, 1 passed, 1 deselected" in done.out, done.out
     (failure,) = ElementTree.parse("junit.xml").findall(".//testcase[failure]")

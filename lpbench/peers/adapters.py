@@ -11,7 +11,9 @@ from ..variants.contract import Outputs
 from ..variants.head import Head
 
 
-def compiled(hidden: Tensor, head: Head, token_ids: Tensor, k: int, *, chunk_rows: int = 1024) -> Outputs:
+def compiled(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, *, chunk_rows: int = 1024
+) -> Outputs:
     """The chunked method, written plainly and left to `torch.compile`."""
     chunks = zip(hidden.split(chunk_rows), token_ids.split(chunk_rows), strict=True)
     results = [_compiled_chunk()(rows, head, tokens, k) for rows, tokens in chunks]
@@ -29,7 +31,9 @@ def _compiled_chunk() -> Callable[..., Outputs]:
         normaliser = logits.float().logsumexp(1, keepdim=True)
         return ids.int(), logits.gather(1, ids).float() - normaliser, ranks
 
-    torch._dynamo.config.recompile_limit = 256  # past it, a suite's later cases would run uncompiled
+    torch._dynamo.config.recompile_limit = (
+        256  # past it, a suite's later cases would run uncompiled
+    )
     return torch.compile(chunk, dynamic=False)
 
 

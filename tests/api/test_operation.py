@@ -64,7 +64,9 @@ def test_bad_arguments_name_their_cause(changes, message):
         prompt_logprobs(**({"hidden": HIDDEN, "head": HEAD, "token_ids": TOKENS} | changes))
 
 
-@pytest.mark.parametrize("bad", [{"vocab_size": 51}, {"bias": torch.ones(3)}, {"softcap": 0}, {"scale": -1}])
+@pytest.mark.parametrize(
+    "bad", [{"vocab_size": 51}, {"bias": torch.ones(3)}, {"softcap": 0}, {"scale": -1}]
+)
 def test_a_bad_head_is_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Head(HEAD.weight, **bad)

@@ -28,7 +28,9 @@ def planned_call(seed):
         k = chance.choice([0, 1, 20, 1000, 4000, -1])
         dtype = chance.choice(["float32"] * 4 + ["float16", "bfloat16"])
         rows = chance.randint(1, 24 if k == -1 else 200)
-        case = Case(vocab, 8, rows, k, dtype, chance.random() < 0.2, chance.choice([0, 0, 64]), seed=seed)
+        case = Case(
+            vocab, 8, rows, k, dtype, chance.random() < 0.2, chance.choice([0, 0, 64]), seed=seed
+        )
         budget = int(16 * MIB * 2 ** chance.uniform(0, 1.5))
         variant = chance.choice([None, "row_capped", "row_capped", "row_capped", "chunked"])
         inputs = generate_inputs(case, "cpu")
@@ -44,7 +46,9 @@ def test_a_planned_call_stays_within_its_budget_and_wastes_little(seed):
     unseen = 16 * case.vocab * torch.get_num_threads() * (case.k != 0 and chosen.variant != "fused")
 
     def measure(**settings):
-        result, account, _ = profile_call(partial(prompt_logprobs, *given, k=case.k, **settings), "cpu")
+        result, account, _ = profile_call(
+            partial(prompt_logprobs, *given, k=case.k, **settings), "cpu"
+        )
         return result, account.peak_bytes + unseen
 
     result, peak = measure(variant=variant, memory_budget=budget)
@@ -55,16 +59,25 @@ def test_a_planned_call_stays_within_its_budget_and_wastes_little(seed):
     larger = math.floor(chosen.options.get("chunk_rows", case.rows) / 0.8) + 1
     # Where oneDNN serves half precision its scratch is only an allowance, which may be generous.
     if larger <= case.rows and case.dtype == "float32":
-        assert measure(variant=chosen.variant, **(chosen.options | {"chunk_rows": larger}))[1] > budget
+        assert (
+            measure(variant=chosen.variant, **(chosen.options | {"chunk_rows": larger}))[1] > budget
+        )
 
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_planners_shortcut_equals_the_trace_of_the_whole_call(seed, device):
     chance = random.Random(seed)
-    case = Case(9000, 8, chance.randint(1, 700), chance.choice([0, 20, -1]), "float16", padding=seed % 2)
-    options = {"chunk_rows": chance.randint(30, 400), "block_elements": chance.randint(20, 200) * (case.top + 1)}
-    whole = predict_case(Loaded(VariantSpec("v", "v", options=options), VARIANTS["row_capped"]), case, device)
+    case = Case(
+        9000, 8, chance.randint(1, 700), chance.choice([0, 20, -1]), "float16", padding=seed % 2
+    )
+    options = {
+        "chunk_rows": chance.randint(30, 400),
+        "block_elements": chance.randint(20, 200) * (case.top + 1),
+    }
+    whole = predict_case(
+        Loaded(VariantSpec("v", "v", options=options), VARIANTS["row_capped"]), case, device
+    )
     assert peak_bytes(case, device, "row_capped", options) == whole.peak_bytes
 
 
@@ -77,7 +90,10 @@ def test_the_smallest_card_decides():
 
 def test_unknown_memory_keeps_the_defaults():
     found = QWEN(rows=5000, devices={"cuda:0": None})
-    assert (found.options, found.budget_bytes) == ({"chunk_rows": 1024, "block_elements": 2**26}, None)
+    assert (found.options, found.budget_bytes) == (
+        {"chunk_rows": 1024, "block_elements": 2**26},
+        None,
+    )
     assert "could not be detected" in found.notes[0]
 
 
@@ -117,7 +133,17 @@ def test_searches(edge):
     assert 0.95 * edge <= found(int(edge * 0.99) or edge).rows <= edge
 
 
-SHAPE = ["--vocab", "100000", "--hidden", "4", "--memory-limit", "128MiB", "--device", "cpu", "--json"]
+SHAPE = [
+    "--vocab",
+    "100000",
+    "--hidden",
+    "4",
+    "--memory-limit",
+    "128MiB",
+    "--device",
+    "cpu",
+    "--json",
+]
 
 
 def test_fit_survives_failing_probes_and_finds_the_edge():
@@ -149,7 +175,9 @@ def test_fit_on_a_predicted_card_is_exact():
 
 
 def test_tuning_times_the_candidates_that_fit():
-    words = "plan --vocab 20000 --hidden 16 --rows 100 --k 5 --memory 16MiB --device cpu --tune --json"
+    words = (
+        "plan --vocab 20000 --hidden 16 --rows 100 --k 5 --memory 16MiB --device cpu --tune --json"
+    )
     found = lpbench(*words.split()).json
     assert sum(note.startswith("measured") for note in found["notes"]) == 3
     assert found["peak_bytes"] <= 16 * MIB

@@ -30,10 +30,14 @@ def after(change):
 
 
 def with_head(**changes):
-    return lambda hidden, head, tokens, k: naive(hidden, dataclasses.replace(head, **changes), tokens, k)
+    return lambda hidden, head, tokens, k: naive(
+        hidden, dataclasses.replace(head, **changes), tokens, k
+    )
 
 
-def from_logits(normaliser=lambda x: x.float().logsumexp(1, keepdim=True), rank=torch.ge, project=None):
+def from_logits(
+    normaliser=lambda x: x.float().logsumexp(1, keepdim=True), rank=torch.ge, project=None
+):
     def variant(hidden, head, tokens, k):
         logits = project(hidden, head) if project else head.logits(hidden)
         # Highest id first among equals, the reverse of every built-in variant.
@@ -91,7 +95,10 @@ WRONG = {
     "soft cap dropped": (with_head(softcap=None), "logprobs"),
     "scale dropped": (with_head(scale=1.0), "logprobs"),
     "bias dropped": (with_head(bias=None), "row 0"),
-    "half-precision normaliser": (from_logits(lambda x: x.float().logsumexp(1, True).half()), "logprobs"),
+    "half-precision normaliser": (
+        from_logits(lambda x: x.float().logsumexp(1, True).half()),
+        "logprobs",
+    ),
     "maximum started at zero": (from_logits(started_at_zero), "logprobs"),
     "ties take the best rank": (from_logits(rank=torch.gt), "ranks"),
     "inputs downcast to bfloat16": (from_logits(project=downcast), "row"),
@@ -103,7 +110,10 @@ WRONG = {
         "row",
     ),
     "a row short": (lambda *call: [each[:-1] for each in naive(*call)], "shape"),
-    "float64 logprobs": (lambda *call: [x.double() if x.is_floating_point() else x for x in naive(*call)], "float64"),
+    "float64 logprobs": (
+        lambda *call: [x.double() if x.is_floating_point() else x for x in naive(*call)],
+        "float64",
+    ),
     "two outputs": (lambda *call: naive(*call)[:2], "returned Tensor, Tensor"),
 }
 
@@ -132,7 +142,9 @@ def test_accepts_reversed_tie_order_and_int64_ids(dtype):
 def test_more_precision_than_the_head_must_be_declared():
     def project(hidden, head):
         bias = None if head.bias is None else head.bias.float()
-        return dataclasses.replace(head, weight=head.weight.float(), bias=bias).logits(hidden.float())
+        return dataclasses.replace(head, weight=head.weight.float(), bias=bias).logits(
+            hidden.float()
+        )
 
     assert list(faults(from_logits(project=project), "bfloat16"))
     assert list(faults(from_logits(project=project), "bfloat16", exact=False)) == []
@@ -165,7 +177,9 @@ def test_a_failure_names_the_first_bad_row_and_both_values_across_blocks(monkeyp
     ranks[40] += 1
     right = logprobs[37, 2].item()
     logprobs[37, 2] = -99
-    with pytest.raises(AssertionError, match=rf"row 37, column 2: got -99, expected {str(right)[:5]}"):
+    with pytest.raises(
+        AssertionError, match=rf"row 37, column 2: got -99, expected {str(right)[:5]}"
+    ):
         assert_equivalent((ids, logprobs, ranks), *call)
 
 

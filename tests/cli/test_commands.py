@@ -7,7 +7,20 @@ import pytest
 from lpbench.cli.main import COMMANDS
 from lpbench.runs.comparability import fingerprint
 from lpbench.runs.storage import read_run
-from tests.support import GRID, MIB, ROOT, finish, lpbench, measured, python, run_of, saved, suite_text, variant_source, write
+from tests.support import (
+    GRID,
+    MIB,
+    ROOT,
+    finish,
+    lpbench,
+    measured,
+    python,
+    run_of,
+    saved,
+    suite_text,
+    variant_source,
+    write,
+)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -68,7 +81,12 @@ def test_a_baseline_from_none_to_accepted_to_regressed():
 
 
 def test_peaks_and_the_fingerprint_repeat_in_any_order_of_variants():
-    entries = ["naive = {}", "chunked = { options = { chunk_rows = 3 } }", "row_capped = {}", 'bare = "v.py:logprobs"']
+    entries = [
+        "naive = {}",
+        "chunked = { options = { chunk_rows = 3 } }",
+        "row_capped = {}",
+        'bare = "v.py:logprobs"',
+    ]
     write(
         "v.py",
         """
@@ -78,10 +96,19 @@ def test_peaks_and_the_fingerprint_repeat_in_any_order_of_variants():
         """,
     )
     entries[-1] = 'bare = { use = "v.py:logprobs", outputs = ["ranks"] }'
-    grid = "[[grid]]\nvocab = 1\nhidden = 4096\nrows = 8\nk = 0\n" + GRID + 'variants = ["naive", "chunked", "row_capped"]'
+    grid = (
+        "[[grid]]\nvocab = 1\nhidden = 4096\nrows = 8\nk = 0\n"
+        + GRID
+        + 'variants = ["naive", "chunked", "row_capped"]'
+    )
     runs = []
     for order in (entries, entries[::-1]):
-        assert lpbench("run", write("s.toml", suite_text(*order, grid=grid)), "--metrics", "memory").code == 0
+        assert (
+            lpbench(
+                "run", write("s.toml", suite_text(*order, grid=grid)), "--metrics", "memory"
+            ).code
+            == 0
+        )
         runs.append(read_run(Path("results/runs/s.json")))
     first, second = ({m.key: m.peak_bytes for m in run.measurements} for run in runs)
     assert first == second
@@ -119,7 +146,10 @@ def test_a_wrong_variant_fails_check():
 
 def test_the_step_summary_appears_with_no_token(monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", write("summary.md", "before\n"))
-    old, new = saved("old.json", run_of(measured())), saved("new.json", run_of(measured(peak=131 * MIB)))
+    old, new = (
+        saved("old.json", run_of(measured())),
+        saved("new.json", run_of(measured(peak=131 * MIB))),
+    )
     assert lpbench("compare", old, new).code == 1
     summary = Path("summary.md").read_text()
     assert summary.startswith("before\n### ") and "+31.0%" in summary

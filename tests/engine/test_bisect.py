@@ -10,7 +10,11 @@ def test_sixteen_commits_with_a_memory_regression_and_a_slowdown(repo, tmp_path_
     for index in range(16):
         body = f"held = torch.empty({2**20 if index < 5 else 2**21}); time.sleep({0.03 if index < 11 else 0.0365})"
         source = "def logprobs(:" if index == 8 else variant_source(body)
-        commits.append(repo.commit({"kernels.py": source, "lpbench.toml": suite_text('mine = "kernels.py:logprobs"')}))
+        commits.append(
+            repo.commit(
+                {"kernels.py": source, "lpbench.toml": suite_text('mine = "kernels.py:logprobs"')}
+            )
+        )
 
     memory = lpbench("bisect", "lpbench.toml", commits[0], commits[-1], "--json").json
     assert (memory["first_bad"], memory["skipped"]) == (commits[5], [commits[8]])

@@ -26,8 +26,16 @@ FAULTS = {
     "over_the_cap": ("torch.ones(2**29)", "oom", "can't allocate memory"),
     "spoils_the_weight": ("head.weight.zero_()", "wrong", "modified its input weight"),
     "lowers_precision": ("hidden = hidden.bfloat16().float()", "wrong", "full-mantissa"),
-    "wrong_when_warm": ("sys.n = getattr(sys, 'n', -1) + 1; hidden = hidden + sys.n", "wrong", "row 0"),
-    "dies_when_timed": ("open('n', 'a').write('x'); assert os.stat('n').st_size < 7", "crashed", "being timed"),
+    "wrong_when_warm": (
+        "sys.n = getattr(sys, 'n', -1) + 1; hidden = hidden + sys.n",
+        "wrong",
+        "row 0",
+    ),
+    "dies_when_timed": (
+        "open('n', 'a').write('x'); assert os.stat('n').st_size < 7",
+        "crashed",
+        "being timed",
+    ),
     "survives": ("pass", "ok", ""),
 }
 
@@ -48,7 +56,9 @@ def test_each_fault_costs_its_own_row_only():
         "elsewhere": ("skipped", "only on cuda"),
     }
     for name, (status, reason) in expected.items():
-        assert (found[name]["status"], reason in found[name]["reason"]) == (status, True), found[name]
+        assert (found[name]["status"], reason in found[name]["reason"]) == (status, True), found[
+            name
+        ]
     assert (done.code, set(found["survives"]["processes"])) == (1, {0, 1})
     assert str(Path.cwd()) not in Path("results/runs/s.json").read_text()
 
@@ -59,23 +69,40 @@ def test_a_case_too_big_for_the_machine_is_a_result():
         "[[grid]]\nvocab = 1_000_000\nhidden = 1\nrows = 1_000_000\nk = 0\n" + GRID
     )
     done = lpbench("run", write("s.toml", suite_text("naive = {}", grid=grids)), "--json")
-    assert (done.code, [each["status"] for each in done.json["measurements"]]) == (0, ["oom", "oom", "ok"])
+    assert (done.code, [each["status"] for each in done.json["measurements"]]) == (
+        0,
+        ["oom", "oom", "ok"],
+    )
 
 
 def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    state = subprocess.run(
+        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+    ).stdout
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
-@pytest.mark.parametrize(("stop", "words"), [(signal.SIGINT, ["run"]), (signal.SIGKILL, ["gate", "--against", "HEAD"])])
+@pytest.mark.parametrize(
+    ("stop", "words"), [(signal.SIGINT, ["run"]), (signal.SIGKILL, ["gate", "--against", "HEAD"])]
+)
 def test_an_interrupted_run_leaves_nothing_behind_and_resumes(stop, words, repo, tmp_path_factory):
     notes, scratch = tmp_path_factory.mktemp("notes"), tmp_path_factory.mktemp("scratch")
     block = (
         f"if os.path.exists('{notes}/block'): import subprocess; child = subprocess.Popen(['sleep', '999']); "
         f"open('{notes}/pids', 'w').write(f'{{os.getpid()}} {{os.getppid()}} {{child.pid}}'); time.sleep(999)"
     )
-    files = {"first.py": variant_source(f"open('{notes}/calls', 'a').write('x')"), "second.py": variant_source(block)}
-    repo.commit(files | {"lpbench.toml": suite_text('first = "first.py:logprobs"', 'second = "second.py:logprobs"')})
+    files = {
+        "first.py": variant_source(f"open('{notes}/calls', 'a').write('x')"),
+        "second.py": variant_source(block),
+    }
+    repo.commit(
+        files
+        | {
+            "lpbench.toml": suite_text(
+                'first = "first.py:logprobs"', 'second = "second.py:logprobs"'
+            )
+        }
+    )
     (notes / "block").touch()
     words = [*words, "--metrics", "memory", "--out", notes / "run.json"]
     process = python(

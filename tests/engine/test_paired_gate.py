@@ -16,7 +16,13 @@ HOLD = "held = torch.empty({}, dtype=torch.uint8)"
 
 
 def test_a_slowdown_fails_the_same_offline_and_is_accepted_with_one_command(repo):
-    repo.commit({"kernels.py": variant_source("time.sleep(0.02)"), "lpbench.toml": suite_text(MINE), "x": "1"})
+    repo.commit(
+        {
+            "kernels.py": variant_source("time.sleep(0.02)"),
+            "lpbench.toml": suite_text(MINE),
+            "x": "1",
+        }
+    )
     write("x", "2")
     repo.git("stash")
     write("kernels.py", variant_source("time.sleep(0.04)"))
@@ -27,7 +33,9 @@ def test_a_slowdown_fails_the_same_offline_and_is_accepted_with_one_command(repo
     assert (live.code, live.findings("latency")["mine"]["verdict"]) == (1, "regressed")
     assert (Path(".git/index").read_bytes(), repo.git("stash", "list")) == before
     assert repo.git("status", "--porcelain") == "M  kernels.py"
-    offline = lpbench("compare", "results/runs/lpbench.base.json", "results/runs/lpbench.json", "--json")
+    offline = lpbench(
+        "compare", "results/runs/lpbench.base.json", "results/runs/lpbench.json", "--json"
+    )
     assert (offline.code, offline.json) == (live.code, live.json)
 
     assert lpbench("accept", "results/runs/lpbench.json", "--waive", 'it is "safer"').code == 0
@@ -39,12 +47,22 @@ def test_a_slowdown_fails_the_same_offline_and_is_accepted_with_one_command(repo
 def test_two_percent_of_memory_is_caught_through_torch_numpy_and_options(repo):
     sizes = "held = torch.empty(options.get('size', 100 * 2**20), dtype=torch.uint8)"
     names = ("by_torch", "by_numpy", "by_malloc", "same")
-    entries = [f'{name} = "{name}.py:logprobs"' for name in names] + ['by_option = { use = "same.py:logprobs" }']
-    repo.commit({f"{name}.py": variant_source(sizes) for name in names} | {"lpbench.toml": suite_text(*entries, "naive = {}")})
+    entries = [f'{name} = "{name}.py:logprobs"' for name in names] + [
+        'by_option = { use = "same.py:logprobs" }'
+    ]
+    repo.commit(
+        {f"{name}.py": variant_source(sizes) for name in names}
+        | {"lpbench.toml": suite_text(*entries, "naive = {}")}
+    )
     write("by_torch.py", variant_source(f"{sizes}; more = torch.empty(2**19)"))
     write("by_numpy.py", variant_source(f"{sizes}; more = numpy.empty(2**18)"))
-    write("by_malloc.py", variant_source(f"{sizes}; import mmap; m = mmap.mmap(-1, 2**26); m[::4096] = bytes(2**14)"))
-    entries[-1] = f'by_option = {{ use = "same.py:logprobs", options = {{ size = {102 * 2**20} }} }}'
+    write(
+        "by_malloc.py",
+        variant_source(f"{sizes}; import mmap; m = mmap.mmap(-1, 2**26); m[::4096] = bytes(2**14)"),
+    )
+    entries[-1] = (
+        f'by_option = {{ use = "same.py:logprobs", options = {{ size = {102 * 2**20} }} }}'
+    )
     write("lpbench.toml", suite_text(*entries))
     done = lpbench("gate", *MEMORY)
     found = done.findings("memory")
@@ -54,7 +72,9 @@ def test_two_percent_of_memory_is_caught_through_torch_numpy_and_options(repo):
 
 
 @pytest.mark.parametrize("install", ["path", "finder"])
-def test_the_base_imports_its_own_modules_under_an_editable_install(install, repo, monkeypatch, tmp_path_factory):
+def test_the_base_imports_its_own_modules_under_an_editable_install(
+    install, repo, monkeypatch, tmp_path_factory
+):
     folder = "src" if install == "path" else "python"
     site = tmp_path_factory.mktemp("site")
     finder = f"""
@@ -65,7 +85,10 @@ def test_the_base_imports_its_own_modules_under_an_editable_install(install, rep
                     return importlib.machinery.PathFinder.find_spec(name, ["{repo.root / folder}"])
         sys.meta_path.append(Finder())
     """
-    write(site / "sitecustomize.py", finder if install == "finder" else f"import sys; sys.path.append('{repo.root}/src')")
+    write(
+        site / "sitecustomize.py",
+        finder if install == "finder" else f"import sys; sys.path.append('{repo.root}/src')",
+    )
     monkeypatch.setenv("PYTHONPATH", str(site))
     repo.commit(
         {
@@ -73,35 +96,55 @@ def test_the_base_imports_its_own_modules_under_an_editable_install(install, rep
             f"{folder}/engine/_built.py": "UNIT = 2**20",
             f"{folder}/engine/__init__.py": "",
             f"{folder}/engine/sizes.py": "from ._built import UNIT\nSIZE = UNIT",
-            f"{folder}/engine/core.py": variant_source("from .sizes import SIZE; " + HOLD.format("SIZE")),
+            f"{folder}/engine/core.py": variant_source(
+                "from .sizes import SIZE; " + HOLD.format("SIZE")
+            ),
             "bench/lpbench.toml": suite_text('module = "engine.core:logprobs"'),
         }
     )
     write(f"{folder}/engine/sizes.py", "from ._built import UNIT\nSIZE = 2 * UNIT")
     write("bench/adapter.py", "from engine.core import logprobs")
     write("bench/fresh.py", variant_source())
-    entries = 'module = "engine.core:logprobs"', 'adapter = "adapter.py:logprobs"', 'fresh = "fresh.py:logprobs"'
+    entries = (
+        'module = "engine.core:logprobs"',
+        'adapter = "adapter.py:logprobs"',
+        'fresh = "fresh.py:logprobs"',
+    )
     done = lpbench("gate", write("bench/lpbench.toml", suite_text(*entries)), *MEMORY)
     verdicts = {name: each["verdict"] for name, each in done.findings("memory").items()}
     assert verdicts == {"module": "regressed", "adapter": "regressed", "fresh": "not_comparable"}
     assert done.findings("coverage")["fresh"]["message"].startswith("new:")
-    assert any("share what git ignores" in note and "_built.py" in note for note in done.json["notes"])
+    assert any(
+        "share what git ignores" in note and "_built.py" in note for note in done.json["notes"]
+    )
 
 
 def test_in_its_own_repository_the_built_in_variants_are_what_is_gated(repo):
-    shutil.copytree(ROOT / "lpbench/variants", "lpbench/variants", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "lpbench/variants", "lpbench/variants", ignore=shutil.ignore_patterns("__pycache__")
+    )
     grid = '[[grid]]\nhead = "qwen2.5-1.5b"\nrows = 2048\nk = "all"\ndtype = "float16"'
-    repo.commit({"full.toml": suite_text("chunked = {}", grid=grid), "small.toml": suite_text("naive = {}")})
+    repo.commit(
+        {"full.toml": suite_text("chunked = {}", grid=grid), "small.toml": suite_text("naive = {}")}
+    )
     source = Path("lpbench/variants/preallocated.py").read_text()
     write("lpbench/variants/chunked.py", source.replace("def preallocated", "def chunked"))
-    finding = lpbench("gate", "full.toml", "--device", "cuda-predicted", *MEMORY).findings("memory")["chunked"]
+    finding = lpbench("gate", "full.toml", "--device", "cuda-predicted", *MEMORY).findings(
+        "memory"
+    )["chunked"]
     assert finding["message"].startswith("predicted peak 7.53 GiB -> 9.85 GiB")
-    assert all("via chunked.py:" in holder["where"] for holder in finding["grown"]) and finding["grown"]
+    assert (
+        all("via chunked.py:" in holder["where"] for holder in finding["grown"])
+        and finding["grown"]
+    )
 
     naive = Path("lpbench/variants/naive.py")
     naive.write_text(naive.read_text().replace("    if k:", "    ranks[5] += 1\n    if k:"))
     done = lpbench("gate", "small.toml", *MEMORY)
-    assert (done.code, "ranks, row 5: got" in done.findings("output")["naive"]["message"]) == (1, True)
+    assert (done.code, "ranks, row 5: got" in done.findings("output")["naive"]["message"]) == (
+        1,
+        True,
+    )
 
 
 def test_the_base_can_have_an_interpreter_of_its_own(repo, tmp_path_factory):
@@ -127,7 +170,12 @@ def test_a_shallow_clone_gets_the_command_that_fixes_it(repo, monkeypatch):
 
 def test_three_shards_merged_give_what_one_run_gives(repo):
     grid = GRID.replace("rows = 8", "rows = [8, 30, 90]").replace("k = 3", "k = [0, 3]")
-    repo.commit({"kernels.py": variant_source(), "lpbench.toml": suite_text(MINE, "chunked = {}", grid=grid)})
+    repo.commit(
+        {
+            "kernels.py": variant_source(),
+            "lpbench.toml": suite_text(MINE, "chunked = {}", grid=grid),
+        }
+    )
     write("kernels.py", variant_source(HOLD.format("2**20 * (len(hidden) == 30)")))
     whole = lpbench("gate", "--out", "results/runs/whole.json", *MEMORY)
     shards = [f"results/runs/{index}.json" for index in (1, 2, 3)]
@@ -144,5 +192,11 @@ def test_three_shards_merged_give_what_one_run_gives(repo):
 def test_calibration_finds_a_planted_slowdown():
     write("kernels.py", variant_source("time.sleep(0.02)"))
     write("lpbench.toml", suite_text(MINE) + '[limits]\nlatency = "30%"')
-    found = lpbench("calibrate", "--gates", "1", "--planted", "1", "--slowdowns", "100%", "--json").json
-    assert (found["false_alarms"], found["unchanged_cases"], found["detections"][0]["caught"]) == (0, 1, 1)
+    found = lpbench(
+        "calibrate", "--gates", "1", "--planted", "1", "--slowdowns", "100%", "--json"
+    ).json
+    assert (found["false_alarms"], found["unchanged_cases"], found["detections"][0]["caught"]) == (
+        0,
+        1,
+        1,
+    )

@@ -26,11 +26,16 @@ def timed(durations, tasks, budget):
             calls.append((self.is_base, durations(self.is_base, job.case.rows)))
             return calls[-1][1]
 
-    base, new = (Scripted(None, None, {"v": VariantSpec("v", "v")}, Observer(), is_base) for is_base in (True, False))
+    base, new = (
+        Scripted(None, None, {"v": VariantSpec("v", "v")}, Observer(), is_base)
+        for is_base in (True, False)
+    )
     for side in (base, new):
         for each in tasks:
             side.record(each, status="ok")
-    pace = Pace(Observer(), lambda: None, 0, budget, lambda: sum(sample.seconds for _, sample in calls))
+    pace = Pace(
+        Observer(), lambda: None, 0, budget, lambda: sum(sample.seconds for _, sample in calls)
+    )
     time_paired(tasks, base, new, len(tasks), pace)
     return list(new.measurements.values()), [is_base for is_base, _ in calls], pace.elapsed()
 
@@ -39,7 +44,9 @@ def test_only_undecided_cases_get_more_processes_and_only_within_the_budget():
     chance = random.Random(0)
 
     def durations(is_base, rows):
-        return Sample(0.02 * (1 if is_base or rows == 1 else 1.5 if rows == 2 else chance.uniform(0.6, 1.5)))
+        return Sample(
+            0.02 * (1 if is_base or rows == 1 else 1.5 if rows == 2 else chance.uniform(0.6, 1.5))
+        )
 
     (same, slower, noisy), _, elapsed = timed(durations, [task(1), task(2), task(3)], budget=8)
     assert [len(set(each.processes)) for each in (same, slower)] == [4, 8]
@@ -60,9 +67,14 @@ def test_throttled_samples_are_discarded():
 
 def test_shards_cover_each_case_once_at_even_cost():
     tasks = [task(rows, k) for rows in range(10, 200, 10) for k in (0, -1)]
-    shares = [[t for t in tasks if t.case_id not in cases_of_other_shards(tasks, Shard(i, 3))] for i in (1, 2, 3)]
+    shares = [
+        [t for t in tasks if t.case_id not in cases_of_other_shards(tasks, Shard(i, 3))]
+        for i in (1, 2, 3)
+    ]
     costs = [sum(estimate_cost(each.case) for each in share) for share in shares]
-    assert sorted(each.case_id for share in shares for each in share) == sorted(t.case_id for t in tasks)
+    assert sorted(each.case_id for share in shares for each in share) == sorted(
+        t.case_id for t in tasks
+    )
     assert max(costs) < 1.02 * min(costs)
 
 

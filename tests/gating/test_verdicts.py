@@ -18,7 +18,9 @@ def paired(old, new, **fields):
 def test_an_unchanged_run_has_a_finding_for_every_metric():
     verdict = paired(measured(), measured())
     assert verdict.exit_code == 0
-    assert verdicts(verdict) == dict.fromkeys(("output", "memory", "latency", "coverage"), "unchanged")
+    assert verdicts(verdict) == dict.fromkeys(
+        ("output", "memory", "latency", "coverage"), "unchanged"
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,11 +62,16 @@ def test_memory_outside_torch_counts_above_its_floors():
     assert code("peak_rss_bytes", 100 * MIB, 130 * MIB) == 0
     assert code("peak_rss_bytes", 1000 * MIB, 1090 * MIB) == 0
     assert code("peak_rss_bytes", 100 * MIB, 140 * MIB) == 1
-    assert code("peak_rss_bytes", 100 * MIB, 900 * MIB, lambda a, b: judge(run_of(a), run_of(b))) == 0
+    assert (
+        code("peak_rss_bytes", 100 * MIB, 900 * MIB, lambda a, b: judge(run_of(a), run_of(b))) == 0
+    )
 
 
 def test_a_renamed_case_fails_unless_waived_or_filtered_out():
-    old, new = [measured(case="kept"), measured(case="old")], [measured(case="kept"), measured(case="new")]
+    old, new = (
+        [measured(case="kept"), measured(case="old")],
+        [measured(case="kept"), measured(case="new")],
+    )
     assert [each.case_id for each in judge(*pair_of(old, new)).failures] == ["old"]
     assert judge(*pair_of(old, new, waivers=(Waiver("old", "coverage", "renamed"),))).exit_code == 0
     assert judge(*pair_of(old, new[:1], selection=Selection(only=("kept",)))).exit_code == 0
@@ -116,16 +123,24 @@ def test_what_cannot_be_judged_never_passes():
     assert paired(measured(), measured(), complete=False).exit_code == 3
     assert paired(failed("crashed"), measured()).exit_code == 3
     both = [measured(), dataclasses.replace(disturbed, case_id="b")]
-    assert [judge(*pair_of(both, both, strict=strict)).exit_code for strict in (False, True)] == [0, 3]
+    assert [judge(*pair_of(both, both, strict=strict)).exit_code for strict in (False, True)] == [
+        0,
+        3,
+    ]
 
 
 def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
-    base, run = run_of(measured(), reference_seconds=(1.0,)), run_of(measured(ms=12), reference_seconds=(1.2,))
+    base, run = (
+        run_of(measured(), reference_seconds=(1.0,)),
+        run_of(measured(ms=12), reference_seconds=(1.2,)),
+    )
     assert verdicts(judge(base, run))["latency"] == "inconclusive"
 
 
 def test_loosened_limits_and_new_waivers_are_reported():
-    verdict = paired(measured(), measured(limits=Limits(0.5)), waivers=(Waiver("a", "memory", "why"),))
+    verdict = paired(
+        measured(), measured(limits=Limits(0.5)), waivers=(Waiver("a", "memory", "why"),)
+    )
     assert verdict.notes == (
         "the latency limit was loosened from 5% to 50% for 1 measurement",
         "new waiver of memory for a: why",

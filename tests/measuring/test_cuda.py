@@ -14,8 +14,20 @@ from tests.support import lpbench, suite_text, variant_source, write
 
 @pytest.fixture
 def scripted(monkeypatch):
-    log, stats = [], {f"{kind}_bytes.all.{part}": 100 for kind in ("allocated", "requested", "reserved") for part in ("current", "peak")}
-    card = SimpleNamespace(throttled=lambda: "hot" in log, own_bytes=lambda: 600, other_processes=lambda: 0, describe=dict)
+    log, stats = (
+        [],
+        {
+            f"{kind}_bytes.all.{part}": 100
+            for kind in ("allocated", "requested", "reserved")
+            for part in ("current", "peak")
+        },
+    )
+    card = SimpleNamespace(
+        throttled=lambda: "hot" in log,
+        own_bytes=lambda: 600,
+        other_processes=lambda: 0,
+        describe=dict,
+    )
     event = SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda _: 2.5)
     for name, value in {
         "Event": lambda **_: event,
@@ -27,11 +39,15 @@ def scripted(monkeypatch):
         "mem_get_info": lambda name: (int(name[-1]) + 5, 10),
         "is_available": lambda: True,
         "device_count": lambda: 2,
-        "get_device_properties": lambda _: SimpleNamespace(total_memory=10, name="G", major=9, minor=0),
+        "get_device_properties": lambda _: SimpleNamespace(
+            total_memory=10, name="G", major=9, minor=0
+        ),
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(cuda, "card", lambda _: card)
-    monkeypatch.setattr(cuda, "_l2_flusher", lambda _: SimpleNamespace(zero_=lambda: log.append("flush")))
+    monkeypatch.setattr(
+        cuda, "_l2_flusher", lambda _: SimpleNamespace(zero_=lambda: log.append("flush"))
+    )
     return log, stats
 
 
@@ -44,10 +60,18 @@ def test_a_sample_lies_between_two_events_after_a_flush(scripted):
 
 
 def test_peaks_count_from_what_was_held_before(scripted):
-    peaks = {"allocated_bytes.all.peak": 612, "requested_bytes.all.peak": 600, "reserved_bytes.all.peak": 2100}
+    peaks = {
+        "allocated_bytes.all.peak": 612,
+        "requested_bytes.all.peak": 600,
+        "reserved_bytes.all.peak": 2100,
+    }
     _, peak, details = cuda.meter_call(lambda: scripted[1].update(peaks), "cuda:0")
     assert peak == 512
-    assert details == {"peak_requested_bytes": 500, "peak_reserved_bytes": 2000, "outside_allocator_bytes": 500}
+    assert details == {
+        "peak_requested_bytes": 500,
+        "peak_reserved_bytes": 2000,
+        "outside_allocator_bytes": 500,
+    }
 
 
 def test_every_card_is_found_and_runs_unless_some_are_named(scripted):

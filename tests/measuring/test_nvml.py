@@ -37,7 +37,10 @@ def fake(**answers):
 
         return ask
 
-    processes = [SimpleNamespace(pid=os.getpid(), usedGpuMemory=700), SimpleNamespace(pid=2**22 + 1, usedGpuMemory=None)]
+    processes = [
+        SimpleNamespace(pid=os.getpid(), usedGpuMemory=700),
+        SimpleNamespace(pid=2**22 + 1, usedGpuMemory=None),
+    ]
     functions = {
         "GetHandleByUUID": by_uuid,
         "GetDeviceHandleFromMigDeviceHandle": fixed("GPU-bb"),
@@ -71,17 +74,27 @@ def test_a_slice_reads_clocks_from_its_card():
 
 @pytest.mark.parametrize("error", ["Insufficient Permissions", "Not Supported", "GPU is lost"])
 def test_a_refused_reading_costs_only_itself(error):
-    card = Card("aa", fake(GetMemoryInfo=NVMLError(error), GetComputeRunningProcesses=NVMLError(error)))
+    card = Card(
+        "aa", fake(GetMemoryInfo=NVMLError(error), GetComputeRunningProcesses=NVMLError(error))
+    )
     assert {"used_bytes", "other_processes"}.isdisjoint(card.describe())
     assert (card.describe()["sm_clock_mhz"], card.own_bytes()) == (1400, None)
 
 
 @pytest.mark.parametrize(
     ("bits", "spoiled"),
-    [*((bit, True) for bit in (0x4, 0x8, 0x20, 0x40, 0x80)), (0x1, False), (0x2, False), (0x100, False)],
+    [
+        *((bit, True) for bit in (0x4, 0x8, 0x20, 0x40, 0x80)),
+        (0x1, False),
+        (0x2, False),
+        (0x100, False),
+    ],
 )
 def test_throttle_reasons_under_both_names(bits, spoiled):
-    old_driver = fake(GetCurrentClocksEventReasons=NVMLError("Function Not Found"), GetCurrentClocksThrottleReasons=bits)
+    old_driver = fake(
+        GetCurrentClocksEventReasons=NVMLError("Function Not Found"),
+        GetCurrentClocksThrottleReasons=bits,
+    )
     assert Card("aa", fake(GetCurrentClocksEventReasons=bits)).throttled() is spoiled
     assert Card("aa", old_driver).throttled() is spoiled
 
@@ -99,4 +112,6 @@ def test_missing_nvml_and_an_unknown_card_are_not_fatal(monkeypatch):
 
 def test_the_fake_has_only_functions_that_pynvml_has():
     pynvml = pytest.importorskip("pynvml")
-    assert [name for name in vars(fake(GetCurrentClocksThrottleReasons=0)) if not hasattr(pynvml, name)] == []
+    assert [
+        name for name in vars(fake(GetCurrentClocksThrottleReasons=0)) if not hasattr(pynvml, name)
+    ] == []

@@ -25,7 +25,12 @@ def peak_gib(variant, rows, k):
 
 @pytest.mark.parametrize(
     ("variant", "rows", "published"),
-    [("chunked", 2048, 7.5), ("preallocated", 2048, 9.9), ("row_capped", 2048, 5.0), ("row_capped", 8192, 11.9)],
+    [
+        ("chunked", 2048, 7.5),
+        ("preallocated", 2048, 9.9),
+        ("row_capped", 2048, 5.0),
+        ("row_capped", 8192, 11.9),
+    ],
 )
 def test_published_peaks(variant, rows, published):
     assert peak_gib(variant, rows, -1) == pytest.approx(published, rel=0.02)
@@ -65,7 +70,9 @@ def test_topk_alone():
     ],
 )
 def test_bytes_an_element(function, rows, length, bytes_each):
-    assert predict_peak(function, meta(rows, length)) / rows / length == pytest.approx(bytes_each, abs=0.06)
+    assert predict_peak(function, meta(rows, length)) / rows / length == pytest.approx(
+        bytes_each, abs=0.06
+    )
 
 
 def program(seed, device):
@@ -104,7 +111,13 @@ def test_lifetimes_agree_with_the_measured_cpu_peak_to_the_byte(seed):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.tolist(), lambda x: x.numpy(), lambda x: 1 if x.any() else 0],
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: 1 if x.any() else 0,
+    ],
 )
 def test_dependence_on_values_is_refused(function):
     with pytest.raises(ValueError, match="depends on a tensor's values"):
@@ -133,7 +146,9 @@ def test_operators_with_no_rule_and_triton_launches_are_listed():
 
 
 def test_the_command_names_the_line_that_holds_the_peak():
-    found = lpbench(*"predict --head qwen2.5-1.5b --rows 2048 --k all --dtype fp16 --json".split()).json
+    found = lpbench(
+        *["predict", "--head", "qwen2.5-1.5b", "--rows", "2048", "--k", "all", "--dtype", "fp16", "--json"]
+    ).json
     top = found["holders"][0]
     assert sum(holder["size_bytes"] for holder in found["holders"]) == found["peak_bytes"]
     assert (top["operator"], top["scratch"], found["predicted"]) == ("topk", True, True)

@@ -5,7 +5,15 @@ from lpbench.reporting.report import Report
 from lpbench.runs.schema import PREDICTED, Holder
 from tests.support import MIB, failed, measured, pair_of
 
-HOSTILE = ["<script>alert(1)</script>", "=1+1", "a|b", "$x^$", 'say "hi"\nnow', "_under", "\x1b[31m`*"]
+HOSTILE = [
+    "<script>alert(1)</script>",
+    "=1+1",
+    "a|b",
+    "$x^$",
+    'say "hi"\nnow',
+    "_under",
+    "\x1b[31m`*",
+]
 
 
 def sweep(names, growth=1.0):
@@ -33,6 +41,12 @@ def report_of(old, new, **fields):
 
 
 def hostile_report():
-    extra = [failed("oom", "big"), failed("wrong", "bad"), measured("guess", ms=0, device=PREDICTED)]
-    report = report_of(sweep(HOSTILE), sweep(HOSTILE, 1.5) + extra, suite=HOSTILE[0], notes=tuple(HOSTILE))
+    extra = [
+        failed("oom", "big"),
+        failed("wrong", "bad"),
+        measured("guess", ms=0, device=PREDICTED),
+    ]
+    report = report_of(
+        sweep(HOSTILE), sweep(HOSTILE, 1.5) + extra, suite=HOSTILE[0], notes=tuple(HOSTILE)
+    )
     return Report(report.run, report.base, report.verdict, [report.base, report.run])

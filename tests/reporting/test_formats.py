@@ -41,18 +41,30 @@ def test_the_summary_shows_only_what_changed_worst_first_and_fits_a_comment():
 
 
 def test_junit_is_not_green_when_the_gate_could_not_judge():
-    suite = ElementTree.fromstring(formats.render("junit", report_of([failed("crashed")], [measured()])))[0]
+    suite = ElementTree.fromstring(
+        formats.render("junit", report_of([failed("crashed")], [measured()]))
+    )[0]
     assert suite.get("errors") == "1"
 
 
 def test_variants_are_multiples_of_the_fastest_floor_of_their_shape():
-    floors = [measured(f"floor{ms}", "x-k0-y", ms=ms, k=0, declared={"outputs": []}) for ms in (8, 5)]
-    rows = report_of([], [*floors, measured("mine", "x-k3-y", ms=6), measured("mine", "z-k3-y")]).rows
+    floors = [
+        measured(f"floor{ms}", "x-k0-y", ms=ms, k=0, declared={"outputs": []}) for ms in (8, 5)
+    ]
+    rows = report_of(
+        [], [*floors, measured("mine", "x-k3-y", ms=6), measured("mine", "z-k3-y")]
+    ).rows
     assert [row.floor_multiple for row in rows] == [pytest.approx(1.6), 1, pytest.approx(1.2), None]
 
 
 def test_drift_is_shown_and_gated_only_on_request():
-    runs = [saved(f"{i}.json", run_of(measured(ms=10 * 1.03**i), started=f"2026-01-0{i + 1}")) for i in range(6)]
+    runs = [
+        saved(f"{i}.json", run_of(measured(ms=10 * 1.03**i), started=f"2026-01-0{i + 1}"))
+        for i in range(6)
+    ]
     shown = lpbench("report", *runs, "--pin", runs[0], "--format", "markdown")
     assert (shown.code, "PASS" in shown.out, "+15.9%" in shown.out) == (0, True, True)
-    assert lpbench("report", *runs, "--pin", runs[0], "--max-drift", "10%", "--format", "csv").code == 1
+    assert (
+        lpbench("report", *runs, "--pin", runs[0], "--max-drift", "10%", "--format", "csv").code
+        == 1
+    )

@@ -46,7 +46,9 @@ def test_sort_filter_and_follow_a_link(page, tmp_path):
 
     assert page.inner_text("h1") == "FAIL" and fits_the_phone()
     assert {name[1:] for name in column(2).all_inner_texts()} >= set(map(printable, HOSTILE))
-    assert {"out of memory", "wrong", "regressed", "ok predicted"} == set(column(4).all_inner_texts())
+    assert {"out of memory", "wrong", "regressed", "ok predicted"} == set(
+        column(4).all_inner_texts()
+    )
     assert page.locator("#plots svg").count() >= 6
     for expected in ("8.01 ms", "1.00 s"):
         page.get_by_role("button", name="Latency").click()

@@ -47,7 +47,10 @@ def test_a_run_comes_back_whole(change):
         (lambda text: "[1]", "no run file"),
         (lambda text: "[" * 100_000, "nested too deeply"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade lpbench"),
-        (lambda text: text.replace('"seconds": [0.01,', '"seconds": [NaN,'), "measurement 1: seconds: .*finite"),
+        (
+            lambda text: text.replace('"seconds": [0.01,', '"seconds": [NaN,'),
+            "measurement 1: seconds: .*finite",
+        ),
         (lambda text: text.replace('"seconds": [0.01,', '"seconds": [-1,'), "above zero"),
         (lambda text: text.replace('"status": "ok"', '"status": "fine"'), "status"),
         (lambda text: text.replace('"other"', '"mine"'), "listed twice"),
@@ -59,16 +62,34 @@ def test_a_damaged_run_names_the_cause(change, message):
 
 
 def test_a_file_with_only_the_documented_core_opens():
-    core = {"case_id": "c", "variant": "v", "device": "cpu", "vocab": 9, "hidden": 2, "rows": 1, "k": "all"}
-    core |= {"dtype": "float32", "status": "ok", "peak_bytes": 5, "output_bytes": 1, "seconds": [1, 0.5]}
-    Path("core.json").write_text(json.dumps({"format": 1, "environment": {}, "measurements": [core]}))
+    core = {
+        "case_id": "c",
+        "variant": "v",
+        "device": "cpu",
+        "vocab": 9,
+        "hidden": 2,
+        "rows": 1,
+        "k": "all",
+    }
+    core |= {
+        "dtype": "float32",
+        "status": "ok",
+        "peak_bytes": 5,
+        "output_bytes": 1,
+        "seconds": [1, 0.5],
+    }
+    Path("core.json").write_text(
+        json.dumps({"format": 1, "environment": {}, "measurements": [core]})
+    )
     frame = load_runs("core.json", saved("run.json", RUN))
     assert frame.loc[0, ["k", "median_seconds", "peak_bytes"]].tolist() == [-1, 0.75, 5]
     assert frame["status"].tolist() == ["ok", "ok", "oom"]
 
 
 def test_the_stored_results_open_and_name_no_folder():
-    files = list((ROOT / "results/baselines").glob("*.json")) + list((ROOT / "results").glob("*.json"))
+    files = list((ROOT / "results/baselines").glob("*.json")) + list(
+        (ROOT / "results").glob("*.json")
+    )
     assert files
     for path in files:
         assert read_run(path).measurements
@@ -88,12 +109,18 @@ def test_only_accepted_runs_are_baselines_and_the_best_fitting_one_is_taken():
 
 def test_accepting_a_part_keeps_the_rest():
     accept(run_of(measured("a", peak=1), measured("b", peak=1), measured("c", peak=1)), Path("b"))
-    accept(run_of(measured("a", peak=2), measured("b", peak=2), measured("c", peak=2)), Path("b"), ("a",))
+    accept(
+        run_of(measured("a", peak=2), measured("b", peak=2), measured("c", peak=2)),
+        Path("b"),
+        ("a",),
+    )
     path, _ = accept(run_of(measured("c", peak=3), selection=Selection(only=("c",))), Path("b"))
     assert [each.peak_bytes for each in read_run(path).measurements] == [2, 1, 3]
 
 
-@pytest.mark.parametrize("run", [run_of(failed("wrong")), run_of(measured(), complete=False), run_of()])
+@pytest.mark.parametrize(
+    "run", [run_of(failed("wrong")), run_of(measured(), complete=False), run_of()]
+)
 def test_a_broken_unfinished_or_empty_run_is_no_baseline(run):
     with pytest.raises(InputError):
         accept(run, Path("b"))
@@ -101,7 +128,9 @@ def test_a_broken_unfinished_or_empty_run_is_no_baseline(run):
 
 
 def test_merging_needs_each_shard_of_one_run_once():
-    one, two = (run_of(measured(case=str(i)), shard=Shard(i, 2), totals={"calls": i}) for i in (1, 2))
+    one, two = (
+        run_of(measured(case=str(i)), shard=Shard(i, 2), totals={"calls": i}) for i in (1, 2)
+    )
     merged = merge([two, one])
     assert (merged.shard, merged.totals, len(merged.measurements)) == (None, {"calls": 3}, 2)
     for runs, message in (

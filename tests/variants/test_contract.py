@@ -48,13 +48,20 @@ def test_known_values(variant, logits, token, settings, logprob, rank):
 
 def test_ends_of_k(variant):
     assert [score(variant, [1, 2, 3], 0, k).ids.shape[1] for k in (0, -1, 3)] == [1, 4, 4]
-    assert [each.dtype for each in score(variant, [1, 2], 0)] == [torch.int32, torch.float32, torch.int64]
+    assert [each.dtype for each in score(variant, [1, 2], 0)] == [
+        torch.int32,
+        torch.float32,
+        torch.int64,
+    ]
     with pytest.raises(ValueError, match=r"k is 4.*vocab, 3"):
         score(variant, [1, 2, 3], 0, 4)
 
 
 def test_runs_on_meta(variant):
     head = Head(torch.empty(5000, 8, device="meta"))
-    hidden, tokens = torch.empty(7, 8, device="meta"), torch.empty(7, dtype=torch.int64, device="meta")
+    hidden, tokens = (
+        torch.empty(7, 8, device="meta"),
+        torch.empty(7, dtype=torch.int64, device="meta"),
+    )
     for k in (0, 20, 100, 5000):
         assert VARIANTS[variant](hidden, head, tokens, k)[1].shape == (7, k + 1)

@@ -92,9 +92,14 @@ def test_callers_on_several_threads_do_not_disturb_each_other():
 def test_rounds_every_half_precision_value_as_torch_does(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
     values = values[values.isfinite() & (values.abs() < 30000) & (values <= 0)]
-    head, hidden = Head(values[:, None].clone()), torch.tensor([[0.3], [1.7], [3.0], [1e-3]], dtype=dtype)
+    head, hidden = (
+        Head(values[:, None].clone()),
+        torch.tensor([[0.3], [1.7], [3.0], [1e-3]], dtype=dtype),
+    )
     ids, _, _ = fused(hidden, head, torch.zeros(4, dtype=torch.int64), -1)
-    assert torch.equal(ids[:, 1:].long(), head.logits(hidden).sort(descending=True, stable=True).indices)
+    assert torch.equal(
+        ids[:, 1:].long(), head.logits(hidden).sort(descending=True, stable=True).indices
+    )
 
 
 @pytest.mark.parametrize("logits", [[-math.inf] * 3, [1, math.inf, 2]])

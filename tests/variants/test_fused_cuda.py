@@ -17,14 +17,20 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # the most for
 def test_the_kernels_pass_every_edge_case_in_the_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    done = lpbench("check", f"{Path(__file__).with_name('interpreted.py')}:logprobs", "--device", "cpu")
+    done = lpbench(
+        "check", f"{Path(__file__).with_name('interpreted.py')}:logprobs", "--device", "cpu"
+    )
     assert done.code == 0, done.out
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize(
     ("dtype", "pointer", "rows", "k"),
-    [(torch.float32, "*fp32", 1024, 0), (torch.float16, "*fp16", 8, 1), (torch.bfloat16, "*bf16", 1024, 32)],
+    [
+        (torch.float32, "*fp32", 1024, 0),
+        (torch.float16, "*fp16", 8, 1),
+        (torch.bfloat16, "*bf16", 1024, 32),
+    ],
 )
 def test_the_kernels_compile_within_shared_memory(capability, dtype, pointer, rows, k):
     triton = pytest.importorskip("triton")
@@ -34,9 +40,17 @@ def test_the_kernels_compile_within_shared_memory(capability, dtype, pointer, ro
     from lpbench.variants.cuda import kernels, launch
 
     weight = torch.empty(151936, 1536, dtype=dtype, device="meta")
-    head, tiling = Head(weight, weight[:, 0], softcap=30.0), choose_tiling(rows, 151936, k, dtype.itemsize)
+    head, tiling = (
+        Head(weight, weight[:, 0], softcap=30.0),
+        choose_tiling(rows, 151936, k, dtype.itemsize),
+    )
     fixed = launch.constants(head, tiling, interpreted=False)
-    fixed |= {"BLOCK_TOKENS": tiling.block_tokens, "SLOTS": tiling.slots, "hidden_step": 1, "weight_step": 1}
+    fixed |= {
+        "BLOCK_TOKENS": tiling.block_tokens,
+        "SLOTS": tiling.slots,
+        "hidden_step": 1,
+        "weight_step": 1,
+    }
     types = dict.fromkeys(("hidden", "weight", "bias"), pointer) | {"counts": "*i32"}
     types |= dict.fromkeys(("scored", "maxima", "totals"), "*fp32")
     types |= {"ids": "*i64", "candidates": "*i64", "softcap": "fp32", "scale": "fp32"}
@@ -61,7 +75,11 @@ def test_the_blocked_routes_put_the_lowest_id_first(name):
 
 
 def test_routes():
-    assert [route("meta", 1000, k) for k in (32, 33, 251)] == ["triton", "blocked topk", "blocked sort"]
+    assert [route("meta", 1000, k) for k in (32, 33, 251)] == [
+        "triton",
+        "blocked topk",
+        "blocked sort",
+    ]
 
 
 @pytest.mark.gpu

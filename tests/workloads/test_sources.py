@@ -12,7 +12,11 @@ from tests.support import lpbench, suite_text, write
 
 
 def capture(**changes):
-    tensors = {"hidden": torch.randn(2, 6, 8), "weight": torch.randn(90, 8), "token_ids": torch.arange(12).view(2, 6)}
+    tensors = {
+        "hidden": torch.randn(2, 6, 8),
+        "weight": torch.randn(90, 8),
+        "token_ids": torch.arange(12).view(2, 6),
+    }
     save_file({n: t for n, t in (tensors | changes).items() if t is not None}, "dump.safetensors")
     return Path("dump.safetensors")
 
@@ -58,7 +62,13 @@ def test_a_capture_and_a_model_from_a_folder_are_measured():
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     write("text.txt", " ".join(f"w{i}" for i in range(41)))
     grids = f'[[grid]]\nmodel = "tiny"\ntext = "text.txt"\nk = 2\n[[grid]]\ncapture = "{capture(bias=torch.randn(90))}"\nk = "all"\nrows = 5'
-    done = lpbench("run", write("s.toml", suite_text("fused = {}", grid=grids)), "--metrics", "memory", "--json")
+    done = lpbench(
+        "run",
+        write("s.toml", suite_text("fused = {}", grid=grids)),
+        "--metrics",
+        "memory",
+        "--json",
+    )
     model, dump = done.json["measurements"]
     assert (done.code, model["rows"], dump["rows"], dump["vocab"]) == (0, 40, 5, 90)
     assert "agrees with the model" in model["check"]

@@ -55,7 +55,10 @@ def test_decimal_and_binary_sizes_differ():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (GRID.replace("vocab", "vocb"), r"s\.toml: grid: entry 1: unknown key 'vocb'; did you mean 'vocab'"),
+        (
+            GRID.replace("vocab", "vocb"),
+            r"s\.toml: grid: entry 1: unknown key 'vocb'; did you mean 'vocab'",
+        ),
         (GRID.replace("k = 3", "k = 501"), "k = 501 is above the vocab of 500"),
         (GRID.replace("k = 3", "k = -2"), "is no k"),
         (GRID.replace("k = 3", "k = []"), "empty"),
@@ -75,7 +78,10 @@ def test_decimal_and_binary_sizes_differ():
         ("#" * 2**21, "over the limit of 1.00 MiB"),
         ("a = " + "[" * 5000, "not valid TOML"),
         (
-            "[[grid]]\nk = 0\n" + "".join(f"{key} = {json.dumps([*range(1, 1001)])}\n" for key in ("vocab", "hidden", "rows")),
+            "[[grid]]\nk = 0\n"
+            + "".join(
+                f"{key} = {json.dumps([*range(1, 1001)])}\n" for key in ("vocab", "hidden", "rows")
+            ),
             "1,000,000,000 cases, over the limit",
         ),
     ],
@@ -100,7 +106,9 @@ def test_a_variants_limits_beat_a_grids_which_beat_the_suites():
 def test_ids_leave_defaults_out_and_cover_everything_else():
     assert Case(9, 8, 7, -1).id == "vocab9-hidden8-rows7-kall-float32"
     case = Case(9, 8, 7, 1, "float16", True, 2, 30.0, 0.0625, 4, "full")
-    assert case.id == "vocab9-hidden8-rows7-k1-float16-bias-padding2-softcap30-scale0.0625-seed4-full"
+    assert (
+        case.id == "vocab9-hidden8-rows7-k1-float16-bias-padding2-softcap30-scale0.0625-seed4-full"
+    )
 
 
 def test_bundled_suites_are_found_by_name_and_all_read():
