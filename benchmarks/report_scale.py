@@ -65,9 +65,7 @@ def main(path: Path) -> None:
             _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
             if status:
                 raise SystemExit("the report failed")
-            print(
-                f"{count} {name}: {time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
-            )
+            print(f"{count} {name}: {time.monotonic() - start:.1f} s, {usage.ru_maxrss >> 10} MiB")
 
 
 if __name__ == "__main__":

@@ -73,23 +73,27 @@ class SuiteFile(pytest.File):
 
     def _test(self, task: Task, replay: _Replay) -> Callable[..., None]:
         def test(request: pytest.FixtureRequest) -> None:
+            is_last = request.node is list(self.tasks)[-1]
             try:
-                report = self._measure(task)
+                report = self._measure(task, is_last)
             except InputError as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
             measurement = report.run.by_key()[task.key]
             if measurement.seconds and self.config.pluginmanager.hasplugin("benchmark"):
                 replay.feed(request.getfixturevalue("benchmark"), measurement)
-            _conclude(report, measurement, is_last=request.node is list(self.tasks)[-1])
+            _conclude(report, measurement, is_last)
 
         return test
 
-    def _measure(self, task: Task) -> Report:
-        """All the selected tests at once, so that they are interleaved; under xdist, one by one."""
+    def _measure(self, task: Task, is_last: bool) -> Report:
+        """All the selected tests at once, so that they are interleaved.
+
+        Under xdist they go one by one, but for the last, which must see what was dropped.
+        """
         if self._report and task.key in self._report.run.by_key():
             return self._report
         chosen = [self.tasks[item] for item in self.session.items if item in self.tasks]
-        chosen = [task] if hasattr(self.config, "workerinput") else chosen
+        chosen = [task] if hasattr(self.config, "workerinput") and not is_last else chosen
         only = (
             tuple(glob.escape(each.name) for each in chosen)
             if len(chosen) < len(self.tasks)
@@ -122,4 +126,7 @@ def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
     if measurement.status != "ok":
         pytest.skip(wording.outcome(measurement))
     if report.verdict.verdict == "unknown":
-        pytest.fail(f"could not judge: {report.verdict.reason}", pytrace=False)
+        message = f"could not judge: {report.verdict.reason}"
+        if report.base and report.run.selection.only:  # a few cases alone may well be undecided
+            pytest.skip(message)
+        pytest.fail(message, pytrace=False)

@@ -83,9 +83,7 @@ def prompt_logprobs(
     if ignored is not None:
         tokens = tokens.masked_fill(ignored, 0)
     check_tokens(tokens, head.vocab)
-    with torch.autocast(
-        "cuda" if hidden.is_cuda else "cpu", enabled=False
-    ):  # the head's dtype rules
+    with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):  # the head decides
         ids, logprobs, ranks = function(
             hidden.reshape(-1, hidden.shape[-1]), head, tokens, k, **options
         )

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import InputError
@@ -45,6 +46,13 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> None:
     """A reader sees the old file or the new one, even after a crash or on a full disk."""
+    with staged(path, content, durable):
+        pass
+
+
+@contextlib.contextmanager
+def staged(path: Path, content: str | bytes, durable: bool = True) -> Iterator[None]:
+    """Write `content` beside `path`, and put it in place if the block succeeds."""
     target = path.resolve()
     temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.tmp")
     try:
@@ -58,6 +66,7 @@ def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> 
                 os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, temporary)
+        yield
         temporary.replace(target)
     except OSError as error:
         raise InputError(

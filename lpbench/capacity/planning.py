@@ -70,9 +70,8 @@ def share_of_free(free_bytes: Sequence[int | None], share: float) -> tuple[int |
         return None, "free memory could not be detected, so the defaults are kept; give a budget"
     least = min(size or 0 for size in free_bytes)
     whose = f"the smallest of {len(free_bytes)} devices" if len(free_bytes) > 1 else "the device"
-    return int(
-        least * share
-    ), f"the budget is {format_limit(share)} of the {format_bytes(least)} free on {whose}"
+    origin = f"the budget is {format_limit(share)} of the {format_bytes(least)} free on {whose}"
+    return int(least * share), origin
 
 
 def candidates(

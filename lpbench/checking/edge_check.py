@@ -1,5 +1,6 @@
 """Put a variant through one edge case."""
 
+import contextlib
 import dataclasses
 import inspect
 
@@ -23,7 +24,7 @@ def check_edge_case(
                 return
             raise WrongOutput(f"its error does not name {' and '.join(edge.error_names)}") from None
         raise WrongOutput("it accepts this input without an error")
-    if edge.options:
+    with contextlib.suppress(TypeError, ValueError):  # native code need not have a signature
         taken = inspect.signature(variant.function).parameters
         options = {name: value for name, value in edge.options.items() if name in taken}
         spec = dataclasses.replace(variant.spec, options=options | variant.spec.options)

@@ -14,9 +14,8 @@ from ..workloads.inputs import Inputs
 
 UNIT = 2.0**-24  # float32's relative rounding error
 BLOCK_ELEMENTS = 2**23  # logits at a time
-KEPT_BYTES = 2**29  # blocks are kept for the next variant up to this much
 _TILE_TOKENS = 2048
-_SUM_LANES = 8  # torch adds a row's exponentials in this many running sums on AVX2
+_SUM_LANES = 8  # torch adds a row's exponentials in this many running sums, or more
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,13 @@ class Truth:
 
 
 class Oracle:
-    """Iterates over blocks of rows. `exact=False` gives bounds even for inputs on the grid."""
+    """Iterates over blocks of rows, and keeps `kept_bytes` of them for the next variant.
 
-    def __init__(self, inputs: Inputs, exact: bool = True) -> None:
-        self.inputs = inputs
+    `exact=False` gives bounds even for inputs on the grid.
+    """
+
+    def __init__(self, inputs: Inputs, exact: bool = True, kept_bytes: int = 2**28) -> None:
+        self.inputs, self.kept_bytes = inputs, kept_bytes
         self.exact = exact and has_exact_logits(inputs)
         self._kept: dict[int, Truth] = {}
 
@@ -45,7 +47,7 @@ class Oracle:
         for start in range(0, count, step):
             rows = slice(start, min(start + step, count))
             truth = self._kept.get(start) or self._solve(rows)
-            if rows.stop * vocab * (4 if self.exact else 8) <= KEPT_BYTES:
+            if rows.stop * vocab * (4 if self.exact else 8) <= self.kept_bytes:
                 self._kept[start] = truth
             yield truth
 
@@ -144,7 +146,7 @@ def _summing_error(logits: Tensor, normaliser: Tensor) -> Tensor:
     # makes ties of logits that differ here, and neighbours are a fair sample of all pairs.
     coarse = logits.bfloat16()
     ties = ((coarse[:, 1:] == coarse[:, :-1]) & coarse[:, 1:].isfinite()).sum(1, keepdim=True)
-    alike = vocab / _SUM_LANES / 2 * (ties / vocab).sqrt()
+    alike = vocab / _SUM_LANES * (ties / vocab).sqrt()
     # Terms under half a unit of the sum are lost in the lane that holds the largest.
     shares = (logits - normaliser.float()).exp_()
     lane = shares.amax(1, keepdim=True) + 1 / _SUM_LANES

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from ..basics.errors import InputError
 from ..basics.units import counted
-from ..engine.waiving import waive
+from ..engine.waiving import suite_to_edit, waive
 from ..runs.baselines import DEFAULT_FOLDER, accept
 from ..runs.storage import read_paired_base, read_run
-from ..workloads.suite import find_suite
 from . import arguments as shared
 from .console import print_json, say, show
 
@@ -39,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"{arguments.run} has no paired base beside it; accept it without --waive"
             )
-        path = find_suite(arguments.suite or run.suite_file)
+        path = Path(arguments.suite) if arguments.suite else suite_to_edit(run)
         count = waive(path, base, run, arguments.waive, only)
         message = f"added {counted(count, 'waiver')} to {path}; commit it with the change"
     if arguments.json:

@@ -48,9 +48,8 @@ def _summary(found: Calibration) -> list[str]:
     from scipy.special import betaincinv  # slow to import
 
     alarms, gates = found.false_alarms, found.gates
-    most = (
-        betaincinv(alarms + 1, gates - alarms, 0.95) if alarms < gates else 1
-    )  # Clopper and Pearson
+    # Clopper and Pearson's bound
+    most = betaincinv(alarms + 1, gates - alarms, 0.95) if alarms < gates else 1
     lines = [
         f"unchanged code: {alarms} false alarms in {gates} gates (the rate is under {most:.0%}, "
         f"with 95% confidence); {found.undecided_gates} could not judge",

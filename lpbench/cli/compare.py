@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
     run = read_run(arguments.new)
     require = tuple(dict.fromkeys((*run.require, *arguments.require)))
     run = dataclasses.replace(run, require=require, strict=run.strict or arguments.strict)
-    if arguments.old.is_dir():
+    if arguments.old.is_dir() or not (arguments.old.exists() or arguments.old.suffix):
         base = best_baseline(read_baselines(arguments.old, run.suite), run)
     else:
         base = read_run(arguments.old)

@@ -17,14 +17,14 @@ def output_for(arguments: argparse.Namespace, suite: Suite) -> Output:
 
 
 def present(report: Report, arguments: argparse.Namespace, **more_json: object) -> int:
-    if arguments.json:
-        print_json(more_json | vars(report.verdict))
-    else:
+    if not arguments.json:
         print(text.table(report), text.verdict(report), sep="\n", end="", flush=True)
     if report.base or report.verdict.verdict != "pass":
         add_to_step_summary(report)
     if arguments.report:
         write_html(report, arguments.report)
+    if arguments.json:  # last, so that an error above leaves one object and not two
+        print_json(more_json | vars(report.verdict))
     return report.verdict.exit_code
 
 

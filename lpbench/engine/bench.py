@@ -34,6 +34,7 @@ class Bench:
         probe = self.side(suite.variants)
         try:
             found, self.environment = survey(probe)
+            self.found = [device.name for device in found]
             self.devices = choose_devices(options.devices or suite.devices, found)
             self.sources = {
                 grid.source: self._describe(probe, grid.source)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from ..basics.errors import InputError
 from ..gating.findings import DECIDED, Finding
-from ..gating.judging import judge
+from ..gating.judging import BROKEN, judge
+from ..runs.schema import Limits, Measurement
 from ..workloads.suite import Suite
 from .options import Observer, Options
 from .running import require_repository, run_pair
@@ -32,10 +33,11 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
 
     def findings(commit: str, narrowed: Options) -> list[Finding]:
         base, run = run_pair(suite, good, narrowed, Observer(), candidate=commit)
-        found = judge(base, dataclasses.replace(run, waivers=())).findings
-        return sorted(
-            (each for each in found if each.metric != "coverage"), key=lambda f: f.severity
-        )
+        assert base is not None
+        broken = {each.key for each in base.measurements if each.status in BROKEN}
+        changed = tuple(_without_budgets(m) for m in run.measurements if m.key not in broken)
+        found = judge(base, dataclasses.replace(run, measurements=changed, waivers=())).findings
+        return sorted((f for f in found if f.metric != "coverage"), key=lambda f: f.severity)
 
     observer.stage("bisecting", 1 + (len(commits) - 1).bit_length())
     overall = findings(bad, options)
@@ -50,7 +52,8 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
     seen = {bad: target}
 
     def is_bad(commit: str) -> bool | None:
-        found = next(each for each in findings(commit, narrowed) if each.metric == target.metric)
+        unknown = dataclasses.replace(target, verdict="inconclusive", message="GOOD did not run")
+        found = next((f for f in findings(commit, narrowed) if f.metric == target.metric), unknown)
         # While looking for a wrong output, a commit that crashes does not run either.
         other_fault = found.fails and not metrics and found.message[:5] != target.message[:5]
         answer = found.fails if found.verdict in DECIDED and not other_fault else None
@@ -68,6 +71,12 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
         return Bisection(None, candidates, skipped, seen[candidates[-1]])
     subject = repository.git("show", "-s", "--format=%s", candidates[0])
     return Bisection(candidates[0], candidates, skipped, seen[candidates[0]], subject)
+
+
+def _without_budgets(measurement: Measurement) -> Measurement:
+    """GOOD may be over a budget too, so only a change can tell the commits apart."""
+    limits = Limits(measurement.limits.latency, measurement.limits.memory)
+    return dataclasses.replace(measurement, limits=limits)
 
 
 def narrow(

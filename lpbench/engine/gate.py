@@ -27,7 +27,7 @@ def gate(
     if output and output.path.resolve() == base.resolve():
         raise InputError(f"the run would overwrite its own baseline {base}; choose another --out")
     candidates = read_baselines(base, suite.name)
-    run = run_suite(suite, options, observer, output, ("gate", "--baseline", _portable(base)))
+    run = run_suite(suite, options, observer, output, _portable(base))
     old = best_baseline(candidates, run)
     run_path = output.path if output else Path("RUN")
     verdict = judge(old, run) if old else without_baseline(run, run_path, base)

@@ -49,20 +49,33 @@ def _inspect(side: Side, task: Task, meter: bool) -> None:
         if not at_revision:
             raise
         side.stop()
-        side.record(task, status="skipped", reason=f"new: the base cannot run it ({error})")
+        _record_unloadable(side, task, error)
         return
     except Fault as fault:
         if at_revision and fault.reason.startswith(("ImportError", "ModuleNotFoundError")):
-            side.record(task, status="skipped", reason=f"new: the base cannot run it ({fault})")
+            _record_unloadable(side, task, fault)
         else:
             side.record(task, status=fault.status, reason=fault.reason)
         return
+    if loaded.installed and not side.setup.tree.own_environment:
+        raise InputError(
+            f"{task.variant} imports an installed copy of this repository ({loaded.installed[0]}), "
+            "so both sides would run the same code; install it with `pip install -e`, or give "
+            "the base an environment of its own with --base-python"
+        )
     side.sources |= loaded.own
     side.shared.update(loaded.shared)
     if _is_all_new(side.origins.setdefault(task.variant, loaded)):
         side.record(task, status="skipped", reason="new: none of its code is in the base")
     else:
         side.record(task, status="ok", **vars(found))
+
+
+def _record_unloadable(side: Side, task: Task, error: Exception) -> None:
+    if task.variant in side.listed:  # it ran once, so something that it needs has gone
+        side.record(task, status="crashed", reason=f"it cannot be loaded: {error}")
+    else:
+        side.record(task, status="skipped", reason=f"new: the base cannot run it ({error})")
 
 
 def _is_all_new(origins: Origins) -> bool:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..basics.errors import InputError
-from ..runs.schema import Measurement, Waiver
+from ..runs.schema import PREDICTED, Measurement, Waiver, is_among
 from ..workloads.cases import Case
 from ..workloads.suite import Suite, read_suite
 from .bench import Bench
 from .revisions import Repository
-from .schedule import list_tasks
+from .schedule import Task, list_tasks
 from .side import Side
 
 
@@ -29,21 +29,8 @@ def at_revision(bench: Bench, repository: Repository, commit: str, is_base: bool
     side = bench.side(specs, folder, is_base)
     if suite is None:
         return Revision(side, (), (), notes)
-    # Inputs that today's suite no longer names are not loaded: a stand-in gives their cases a name.
-    sources = {
-        grid.source: Case(
-            2**31, 1, 2**31, 0, source=Path(grid.source.capture or grid.source.model).name
-        )
-        for grid in suite.grids
-        if grid.source
-    }
-    devices = bench.devices
-    if not bench.options.devices:  # a suite's own list of devices may have been cut short
-        named = [device for device in suite.devices or ("cpu",) if device != "cuda"]
-        devices = list(dict.fromkeys(devices + named))
-    tasks = []
-    with contextlib.suppress(InputError):
-        tasks = list_tasks(suite, sources | bench.sources, devices)
+    side.listed = set(suite.variants)
+    tasks = _tasks_of(suite, bench)
     if is_base:
         side.limits = {task.key: task.limits for task in tasks}
     current = {task.key for task in bench.all_tasks}
@@ -79,6 +66,22 @@ def provenance_notes(base: Side) -> list[str]:
         files = ", ".join(sorted(base.shared))
         notes.append(f"both sides share what git ignores, so changes in it are not seen: {files}")
     return notes
+
+
+def _tasks_of(suite: Suite, bench: Bench) -> list[Task]:
+    """What another revision's suite would measure on this machine."""
+    devices = bench.devices
+    if not bench.options.devices:  # today's list of devices may have been cut short
+        had = [d for d in (*bench.found, PREDICTED) if is_among(d, suite.devices or bench.found)]
+        devices = list(dict.fromkeys(devices + had))
+    # Inputs that today's suite no longer names are not loaded: a stand-in gives their cases a name.
+    stand_ins = {
+        source: Case(2**31, 1, 2**31, 0, source=Path(source.capture or source.model).name)
+        for source in filter(None, (grid.source for grid in suite.grids))
+    }
+    with contextlib.suppress(InputError):  # it may ask for more than today's inputs hold
+        return list_tasks(suite, stand_ins | bench.sources, devices)
+    return list_tasks(suite, stand_ins, devices)
 
 
 def _suite_at(

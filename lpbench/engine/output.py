@@ -11,9 +11,10 @@ from typing import Self
 from ..basics.errors import InputError
 from ..basics.files import write_atomically
 from ..runs.schema import Run
-from ..runs.storage import base_path, read_paired_base, read_run, write_run
+from ..runs.storage import base_path, read_paired_base, read_run, write_pair
 
 DEFAULT_FOLDER = Path("results/runs")
+_OTHER_FILES = (".toml", ".py", ".safetensors", ".txt", ".md", ".yml", ".yaml")
 QUICK_SAVE_SECONDS = 0.02  # a save that takes longer is made only a twentieth of the time
 
 Pair = tuple[Run | None, Run]  # the base side, if any, and the run
@@ -26,12 +27,6 @@ def default_path(suite: str) -> Path:
     return DEFAULT_FOLDER / f"{suite}.json"
 
 
-def write_pair(path: Path, base: Run | None, run: Run) -> None:
-    if base:
-        write_run(base_path(path), base)
-    write_run(path, run)
-
-
 class Output:
     """A finished file is replaced only by a finished run. Until then, progress goes beside it."""
 
@@ -39,6 +34,8 @@ class Output:
         self.path = path
         if path.is_dir() or not path.name or (path.exists() and not path.is_file()):
             raise InputError(f"--out {path} is not a regular file; name one, such as run.json")
+        if path.exists() and path.suffix.lower() in _OTHER_FILES:
+            raise InputError(f"--out {path} is not a run file, and would be lost; choose another")
         self._beside = path.with_suffix(".partial" + path.suffix)
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._next_save = 0.0

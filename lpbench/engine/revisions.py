@@ -63,7 +63,7 @@ class Repository:
 
     def describe(self, commit: str | None = None) -> dict[str, str | bool]:
         """A run's `commit`, `commit_time` and `dirty`, for `commit` or else the working tree."""
-        dirty = commit is None and bool(self.git("status", "--porcelain"))
+        dirty = commit is None and self._has_changes()
         try:
             name, stamp = self.git(
                 "show", "-s", "--no-show-signature", "--format=%H %ct", commit or "HEAD"
@@ -72,6 +72,11 @@ class Repository:
             return {"dirty": dirty}
         moment = datetime.datetime.fromtimestamp(int(stamp), datetime.UTC)
         return {"commit": name, "commit_time": moment.isoformat(), "dirty": dirty}
+
+    def _has_changes(self) -> bool:
+        """Of untracked files only code and suites count, so reports and run files do not."""
+        tracked = self.git("status", "--porcelain", "--untracked-files=no")
+        return bool(tracked or self.git("ls-files", "-o", "--exclude-standard", "*.py", "*.toml"))
 
     def copy_of(self, commit: str) -> Path:
         """The commit's files, cached, so that what was compiled there is compiled once."""

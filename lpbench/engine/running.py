@@ -52,13 +52,17 @@ def run_suite(
     options: Options,
     observer: Observer,
     output: Output | None = None,
-    command: tuple[str, ...] = ("run",),
+    baseline: str = "",
 ) -> Run:
+    """`baseline` is what the run will be judged against, if it is a gate's."""
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
         bench = Bench(suite, options, observer, stack)
         bench.check_variants()
-        new = Record(bench.side(suite.variants), header(bench, command=bench.command(*command)))
+        command = (
+            bench.command("gate", "--baseline", baseline) if baseline else bench.command("run")
+        )
+        new = Record(bench.side(suite.variants), header(bench, command=command, baseline=baseline))
         return measure(bench, None, new, started, output)[1]
 
 

@@ -25,6 +25,7 @@ class Side:
         self.launcher, self.setup, self.specs = launcher, setup, specs
         self.observer, self.is_base = observer, is_base
         self.limits: dict[Key, Limits] = {}  # where they differ from the task's
+        self.listed: set[str] = set()  # the variants in another revision's own suite
         self.slowdowns: dict[Key, float] = {}  # planted by `calibrate`
         self.measurements: dict[Key, Measurement] = {}
         self.origins: dict[str, Origins] = {}  # of each variant, on its first case

@@ -5,6 +5,7 @@ import datetime
 import glob
 import json
 import math
+import os
 import tomllib
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ..gating.findings import Finding
 from ..gating.judging import judge
 from ..runs.schema import Run
 from ..workloads.suite import MOST_BYTES, read_suite
+from .bench import tree_around
 
 # Once the change is merged the base has it too, and a waiver that stayed would excuse a second one.
 WAIVER_DAYS = 14
@@ -31,6 +33,8 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
         for f in judge(base, run).failures
         if f.metric != "output" and (not only or f.matches(only))
     ]
+    if over := next((f for f in failures if "over its budget" in f.message), None):
+        raise InputError(f"{over.name}: {over.message}; raise that budget in {path} instead")
     if not failures:
         raise InputError("this run has no regression of latency, memory or coverage to waive")
     expires = datetime.datetime.now(datetime.UTC).date() + datetime.timedelta(WAIVER_DAYS)
@@ -44,14 +48,22 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
         raise InputError(
             f"{path} writes `waive` inline; rewrite it as [[waive]] entries first"
         ) from None
-    saved = (
-        path.read_bytes()
-    )  # keep its mark and line endings, so that the diff is the waivers alone
+    saved = path.read_bytes()  # keep its mark and line endings, so the diff is the waivers alone
     text = text.replace("\n", "\r\n") if b"\r\n" in saved else text
     write_atomically(
         path, text.encode("utf-8-sig" if saved.startswith(codecs.BOM_UTF8) else "utf-8")
     )
     return len(added)
+
+
+def suite_to_edit(run: Run) -> Path:
+    """The run's suite file in the current repository, and never an installed copy."""
+    path = Path(tree_around(Path.cwd().resolve())[0].root) / run.suite_file
+    if not path.is_file():
+        raise InputError(
+            f"{run.suite_file!r} is no file of this repository; name your own copy with --suite"
+        )
+    return Path(os.path.relpath(path))
 
 
 def _entry(finding: Finding, reason: str, expires: datetime.date) -> str:

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections import Counter
+from functools import partial
 
 from ..basics.units import format_bytes, format_change, format_limit
-from ..runs.schema import Holder, Measurement
+from ..runs.schema import Holder, Measurement, Run
 from .findings import Finding, finding
 from .statistics import Change
 
 TRACED_FLOOR_BYTES = 256 * 2**10  # Python's own objects move by less than this
 RESIDENT_SHARE, RESIDENT_FLOOR_BYTES = 0.10, 32 * 2**20  # the resident set is not repeatable
+UNMETERED_BYTES = 64 * 2**20
 MOST_GROWN = 4
 
 
@@ -27,29 +29,37 @@ def judge_memory(old: Measurement, new: Measurement, paired: bool) -> Finding:
         return finding(new, "memory", "not_comparable", f"{side} has no peak")
     limit = new.limits.memory
     name = "predicted peak" if new.predicted else "peak"
-    main = _gauge(new, name, old.peak_bytes, new.peak_bytes, limit, 0)
+    gauge = partial(_gauge, new, old.peak_bytes)
+    main = gauge(name, old.peak_bytes, new.peak_bytes, limit, 0)
     if main.verdict == "regressed":
-        return dataclasses.replace(main, grown=grown_holders(old, new))
-    others = [
-        (
-            "numpy and Python peak",
-            old.peak_traced_bytes,
-            new.peak_traced_bytes,
-            limit,
-            TRACED_FLOOR_BYTES,
-        )
+        main = dataclasses.replace(main, grown=grown_holders(old, new))
+    others = []
+    if old.peak_traced_bytes is not None and new.peak_traced_bytes is not None:
+        sizes = old.peak_traced_bytes, new.peak_traced_bytes
+        others.append(gauge("numpy and Python peak", *sizes, limit, TRACED_FLOOR_BYTES))
+    if paired and old.peak_rss_bytes is not None and new.peak_rss_bytes is not None:
+        # The resident set holds torch's growth too, which is judged already.
+        explained = new.peak_bytes - old.peak_bytes if main.verdict == "regressed" else 0
+        sizes, share = (old.peak_rss_bytes, new.peak_rss_bytes), max(RESIDENT_SHARE, limit)
+        if not explained or sizes[1] - sizes[0] > 2 * explained + RESIDENT_FLOOR_BYTES:
+            others.append(gauge("resident peak", *sizes, share, RESIDENT_FLOOR_BYTES))
+    regressed = [each for each in (main, *others) if each.verdict == "regressed"]
+    return max(regressed, key=lambda each: each.ratio or 0, default=main)
+
+
+def blind_spots(run: Run) -> list[str]:
+    """Name the variants whose process grew far more than any exact meter saw."""
+
+    def is_unmetered(each: Measurement) -> bool:
+        metered = (each.peak_bytes or 0) + (each.peak_traced_bytes or 0)
+        return (each.peak_rss_bytes or 0) > 2 * metered + UNMETERED_BYTES
+
+    names = {m.variant: 0 for m in run.measurements if m.device == "cpu" and is_unmetered(m)}
+    return [
+        f"most of {name}'s memory is native or allocated in threads of its own, so its peak is "
+        "understated; only the resident peak of a paired gate sees it"
+        for name in names
     ]
-    if paired:
-        share = max(RESIDENT_SHARE, limit)
-        others += [
-            ("resident peak", old.peak_rss_bytes, new.peak_rss_bytes, share, RESIDENT_FLOOR_BYTES)
-        ]
-    for label, before, after, share, floor in others:
-        if before is not None and after is not None:
-            other = _gauge(new, label, before, after, share, floor)
-            if other.verdict == "regressed":
-                return other
-    return main
 
 
 def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
@@ -71,14 +81,16 @@ def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
 
 
 def _gauge(
-    subject: Measurement, label: str, before: int, after: int, limit: float, floor: int
+    subject: Measurement, peak: int, label: str, before: int, after: int, limit: float, floor: int
 ) -> Finding:
+    """The ratio is on the scale of the base's `peak`, so that a waiver means one size on all."""
     allowed = max(before * limit, floor)
     verdict: Change = "unchanged"
     if abs(after - before) > allowed:
         verdict = "regressed" if after > before else "improved"
-    ratio = max(after, 1) / max(before, 1)
-    change = f"{format_change(ratio)}, " if before else ""
+    scale = max(before, peak, 1)
+    ratio = max(scale + after - before, 1) / scale
+    change = f"{format_change(after / before)}, " if before else ""
     message = (
         f"{label} {format_bytes(before)} -> {format_bytes(after)} "
         f"({change}limit {format_limit(limit)})"

@@ -9,7 +9,7 @@ from ..checking.results import WrongOutput
 from ..checking.verifying import Match, call_plainly, verify
 from ..predicting.cases import predict_case
 from ..predicting.tracing import Unpredictable
-from ..runs.schema import PREDICTED
+from ..runs.schema import PREDICTED, SCORED_ONLY
 from ..workloads.calling import Loaded
 from .guards import machine_cap, time_cap
 from .messages import Fault, Inspection, Job
@@ -27,6 +27,7 @@ def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> I
         except Unpredictable as error:
             raise Fault("skipped", str(error)) from None
     run = partial(workspace.run, device=job.device)
+    workspace.compile(variant, job.device)
     with machine_cap(job.device):
         oracle = workspace.oracle(job.case, job.device, job.variant.exact)
         # The first call is the warm-up too: it compiles, and makes cuBLAS take its workspace.
@@ -53,6 +54,7 @@ def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> I
 def measure_peak(workspace: Workspace, job: Job) -> Inspection:
     """One metered call and no check: whether a size fits."""
     variant, gauge = workspace.variant(job.variant), Meter(job.device)
+    workspace.compile(variant, job.device)
     with machine_cap(job.device):
         # A small call first, so that compiling is not taken for the call's own memory.
         for rows, through in ((1, call_plainly), (job.case.rows, gauge.run)):
@@ -112,7 +114,7 @@ def _check_other_values(workspace: Workspace, variant: Loaded, job: Job) -> Matc
 def _describe(first: Match, other: Match, has_model: bool) -> str:
     kinds = dict.fromkeys("exact" if match.exact else "bounded" for match in (first, other))
     remarks = [f"error {first.worst_error:.0e}"]
-    remarks += ["agrees with the model"] * has_model + ["scored token only"] * first.scored_only
+    remarks += ["agrees with the model"] * has_model + [SCORED_ONLY] * first.scored_only
     return f"{' + '.join(kinds)}, {', '.join(remarks)}"
 
 

@@ -166,7 +166,8 @@ class Worker:
 
     def _wait(self, kills: int) -> Any:
         # Workers time each call themselves. This is for one that is stopped or blocks the alarm.
-        deadline = time.monotonic() + 6 * self.setup.timeout_seconds + 300
+        # The hour is for the oracle, which is slow on large cases.
+        deadline = time.monotonic() + 6 * self.setup.timeout_seconds + 3600
         code, closed = None, False
         while code is None:
             try:

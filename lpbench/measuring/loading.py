@@ -1,5 +1,6 @@
 """Load variants from a side's code, and report which files that took."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -17,7 +18,7 @@ from ..workloads.calling import Loaded
 from ..workloads.specs import VariantSpec
 from . import host
 from .messages import Fault, Origins, Tree
-from .redirecting import Redirector, within
+from .redirecting import Redirector, installed_copies, within
 
 _ALIAS = "lpbench_revision_variants"
 _HARNESS = Path(variants.__file__).resolve().parents[1]
@@ -33,6 +34,7 @@ class Loader:
         self.redirector = Redirector(self.root, self.code) if tree.revision else None
         if self.redirector:
             sys.meta_path.insert(0, self.redirector)
+        self._folders: set[Path] = set()
         self._origins: dict[str, tuple[str, str, str]] = {}
 
     def load(self, spec: VariantSpec) -> Loaded:
@@ -66,10 +68,17 @@ class Loader:
             own={name: digest for kind, name, digest in found if kind == "own"},
             borrowed=tuple({name: 0 for kind, name, _ in found if kind == "borrowed"}),
             shared=tuple({name: 0 for kind, name, _ in found if kind == "shared"}),
+            installed=tuple({name: 0 for kind, name, _ in found if kind == "installed"}),
         )
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, str]:
+        return installed_copies(self.root)
 
     def _classify(self, file: str) -> tuple[str, str, str]:
         path = Path(file)
+        if self.redirector and file in self._copies:
+            return "installed", self._copies[file], ""
         if "site-packages" in path.parts or not path.is_file():
             return "", "", ""
         if path.is_relative_to(_HARNESS) and not path.is_relative_to(
@@ -100,6 +109,7 @@ class Loader:
             if not (package / "__init__.py").is_file() or not folder.name.isidentifier():
                 break
             folder, names = folder.parent, [folder.name, *names]
+        self._refuse_namesakes(folder)
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
         if len(names) > 1:
@@ -108,6 +118,18 @@ class Loader:
             if Path(module.__file__ or "").resolve() == source.resolve():
                 return module
         return _import_path(f"{path.stem.replace('.', '_')}_{text_digest(str(path))}", source)
+
+    def _refuse_namesakes(self, folder: Path) -> None:
+        """Python keeps one module of a name, so a second variant would get the first's helper."""
+        self._folders.add(folder)
+        for name, module in list(sys.modules.items()):
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            is_helper = file.name == f"{name}.py" and file.parent in self._folders - {folder}
+            if is_helper and (folder / file.name).is_file():
+                raise InputError(
+                    f"{folder / file.name} has the name of {file}, which another variant "
+                    "imports; rename one, or make the folders packages"
+                )
 
     def _module(self, name: str) -> ModuleType:
         if self.redirector and not _exists(name):

@@ -48,6 +48,7 @@ class Origins:
     own: dict[str, str] = field(default_factory=dict)  # from its side's code, with digests
     borrowed: tuple[str, ...] = ()  # from the working tree, because the revision lacks them
     shared: tuple[str, ...] = ()  # ignored by git, so the same on both sides
+    installed: tuple[str, ...] = ()  # packages that were built from it, and so are of no revision
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """Serve a repository's modules from another revision of it, however they are installed."""
 
+import importlib.metadata
 import importlib.util
+import json
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 
 def within(path: str | Path, root: Path) -> Path | None:
@@ -24,6 +28,18 @@ def within(path: str | Path, root: Path) -> Path | None:
     )
 
 
+def installed_copies(root: Path) -> dict[str, str]:
+    """The files of packages that pip copied out of the repository, with each package's name."""
+    copies: dict[str, str] = {}
+    for package in importlib.metadata.distributions():
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        is_copy = "dir_info" in origin and not origin["dir_info"].get("editable")
+        folder = url2pathname(urlparse(origin.get("url", "")).path)
+        if is_copy and within(folder, root) is not None and package.name != "lpbench":
+            copies |= {str(file.locate()): package.name for file in package.files or ()}
+    return copies
+
+
 class Redirector:
     """An import finder. A module that would come from the working tree comes from the revision."""
 
@@ -38,7 +54,8 @@ class Redirector:
             return None
         folders = list(sys.path if path is None else path)
         spec = PathFinder.find_spec(name, [self._in_revision(folder) for folder in folders])
-        if spec and spec.origin and Path(spec.origin).is_relative_to(self.revision):
+        # Resolved, since a strict editable install is a folder of links into the working tree.
+        if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(self.revision):
             return spec
         # An editable install's own finder may know it, or it may be new in the working tree.
         working = None if path is None else [self._in_working_tree(folder) for folder in folders]

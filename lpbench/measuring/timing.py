@@ -17,6 +17,7 @@ from .workspace import Workspace
 def time_call(workspace: Workspace, job: Job, slowdown: float) -> Sample:
     """`slowdown` stretches the call by that fraction, for `calibrate` to find."""
     variant = workspace.variant(job.variant)
+    workspace.compile(variant, job.device)
     workspace.scatter.shuffle()
     call = variant.bind(workspace.inputs(job.case, job.device), job.case.top)
     workspace.settle(job.device)

@@ -22,6 +22,8 @@ from .messages import Fault, Setup
 from .scatter import Scatter
 
 IMPORT_SECONDS = 120  # a short --timeout is meant for calls, and some libraries import slowly
+ORACLE_BYTES = 2**31  # the most that an oracle keeps, and never over an eighth of what is free
+_TINY = Case(vocab=64, hidden=8, rows=2, k=0)
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class Workspace:
         self.threads = setup.threads or torch.get_num_threads()
         self.scatter = Scatter()
         self.counts: Counter[str] = Counter()
+        self._compiled = False
         self._variants: dict[str, Loaded] = {}
         self._held: dict[tuple[bool, str], _Held] = {}  # one for each kind of values
         self.settle("cpu")
@@ -58,13 +61,23 @@ class Workspace:
                 self._variants[spec.name] = self.loader.load(spec)
         return self._variants[spec.name]
 
+    def compile(self, variant: Loaded, device: str) -> None:
+        """Build `fused`'s CPU kernels on a tiny case, so that no call's timeout pays for it."""
+        spec = variant.spec
+        if device == "cpu" and spec.is_built_in and spec.function == "fused" and not self._compiled:
+            self._compiled = True
+            with time_cap(max(self.setup.timeout_seconds, IMPORT_SECONDS)):
+                for k in (1, _TINY.vocab):
+                    variant.bind(generate_inputs(_TINY, device), k)()
+
     def inputs(self, case: Case, device: str) -> Inputs:
         return self._hold(case, device).inputs
 
     def oracle(self, case: Case, device: str, exact: bool) -> Oracle:
         held = self._hold(case, device)
         if exact not in held.oracles:
-            held.oracles[exact] = Oracle(held.inputs, exact)
+            kept = int(min(ORACLE_BYTES, _room(device) / 8))
+            held.oracles[exact] = Oracle(held.inputs, exact, kept)
         return held.oracles[exact]
 
     def run(self, call: partial[Any], device: str, through: Runner = call_plainly) -> Any:
@@ -111,11 +124,12 @@ class Workspace:
         return self._held[slot]
 
     def _make_room(self, size: int, device: str) -> None:
-        def free() -> float:
-            room = host.available_bytes() if device == "cpu" else cuda.free_bytes(device)
-            return float("inf") if room is None else room * MACHINE_SHARE
-
-        if size * 4 > free():
+        if size * 4 > _room(device):
             self._held.clear()
-        if size > free():
+        if size > _room(device):
             raise Fault("oom", f"the inputs alone need {format_bytes(size)}, more than is free")
+
+
+def _room(device: str) -> float:
+    free = host.available_bytes() if device == "cpu" else cuda.free_bytes(device)
+    return float("inf") if free is None else free * MACHINE_SHARE

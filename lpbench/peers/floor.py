@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..predicting.cpu_rules import uses_onednn
 from ..variants.head import Head
 
 
@@ -45,8 +46,12 @@ def projection(
     tile: int = 0,
     widen: bool = False,
 ) -> None:
-    """Multiply `tile` tokens at a time, or all if 0. With `widen`, through float32."""
-    dtype = torch.float32 if widen or library == "numpy" else hidden.dtype
+    """Multiply `tile` tokens at a time, or all if 0.
+
+    It goes through float32 with `widen`, or where the library lacks the head's dtype.
+    """
+    has_dtype = library == "torch" or (library == "onednn" and uses_onednn(hidden.dtype))
+    dtype = hidden.dtype if has_dtype and not widen else torch.float32
     hidden, step = hidden.to(dtype), min(tile or head.vocab, head.vocab)
     logits = _buffer(len(hidden) * step, dtype, hidden.device, "logits")
     for weight in head.weight[: head.vocab].split(step):

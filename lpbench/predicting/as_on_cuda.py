@@ -17,6 +17,8 @@ class AsOnCuda(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if func == Tensor.is_cuda.__get__ and args[0].is_meta:  # type: ignore[attr-defined]
+            return True
         if "device" in kwargs:
             kwargs["device"] = _meta_for_cuda(kwargs["device"])
         if name == "to":

@@ -27,7 +27,7 @@ def product(operation: Operation) -> int:
     Their size follows the instruction set, so this is an allowance and not an exact figure.
     """
     result = operation.outputs[0]
-    if not _uses_onednn(result.dtype):
+    if not uses_onednn(result.dtype):
         return matmul(operation)
     return matmul(operation) + 4 * result.numel() + ONEDNN_THREAD_BYTES * torch.get_num_threads()
 
@@ -42,7 +42,7 @@ def topk_heap_bytes(vocab: int) -> int:
     return 16 * vocab * torch.get_num_threads()
 
 
-def _uses_onednn(dtype: torch.dtype) -> bool:
+def uses_onednn(dtype: torch.dtype) -> bool:
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     if name is None or not torch.backends.mkldnn.is_available():
         return False

@@ -44,9 +44,7 @@ def predict(call: Callable[[], Any], device: str = "cuda", scratch: bool = True)
     table = cuda_rules if device == "cuda" else cpu_rules
     tracer = _Tracer(table.RULES if scratch else {}, table.GRANULE_BYTES)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            torch.inference_mode(False)
-        )  # it would hide what composites are made of
+        stack.enter_context(torch.inference_mode(False))  # it hides what composites are made of
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))

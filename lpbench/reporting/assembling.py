@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..basics.errors import InputError
 from ..gating.history import in_order, judge_drift
-from ..gating.judging import judge
+from ..gating.judging import judge, without_base
 from ..runs.baselines import best_baseline, read_baselines
 from ..runs.comparability import fingerprint
 from ..runs.schema import Run
@@ -52,4 +52,12 @@ def assemble(
     history = [*ordered[:-1], run] if len(ordered) > 1 else []
     pinned = read_run(pin) if pin else None
     drift = judge_drift(pinned, run, most_drift) if pinned else None
-    return Report(run, base, judge(base, run), history, pinned, drift)
+    if base is None and run.baseline:
+        base = best_baseline(read_baselines(Path(run.baseline), run.suite), run)
+    if base is None and (run.baseline or run.side == "new"):
+        verdict = without_base(
+            run, "this is a gate's run and its base is not here; give --baseline"
+        )
+    else:
+        verdict = judge(base, run)
+    return Report(run, base, verdict, history, pinned, drift)

@@ -47,12 +47,12 @@ class Report:
         groups: defaultdict[tuple[str, str], list[Measurement]] = defaultdict(list)
         for each in self.run.measurements:
             groups[each.case_id, each.device].append(each)
-        cases = {}
+        cases, floors = {}, _floors(self.run)
         for name, group in groups.items():
             times = {
                 m.variant: m.median_seconds or 0 for m in group if m.status == "ok" and m.seconds
             }
-            floors = [times[m.variant] for m in group if m.is_floor and m.variant in times]
+            floor = floors.get((group[0].shape_id, group[0].device))
             reference = next(
                 (m.variant for m in group if not m.is_floor and m.variant in times), ""
             )
@@ -63,7 +63,7 @@ class Report:
                     findings[each.key],
                     reference,
                     times[reference] / own if own and reference else None,
-                    own / min(floors) if own and floors else None,
+                    own / floor if own and floor else None,
                 )
                 for each in group
                 for own in [times.get(each.variant)]
@@ -85,3 +85,13 @@ class Report:
             f for f in self.verdict.findings if f.verdict not in ("unchanged", "not_comparable")
         ]
         return sorted(shown, key=lambda finding: finding.severity)
+
+
+def _floors(run: Run) -> dict[tuple[str, str], float]:
+    """The fastest bare projection of each shape and device. It does not depend on k."""
+    floors: dict[tuple[str, str], float] = {}
+    for each in run.measurements:
+        if each.is_floor and each.status == "ok" and (seconds := each.median_seconds):
+            place = each.shape_id, each.device
+            floors[place] = min(seconds, floors.get(place, seconds))
+    return floors

@@ -56,6 +56,10 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
     chosen = [m for m in run.measurements if not only or m.matches(only)]
     if not chosen and len(kept) == len(stored):
         raise InputError("no measurement matches, so there is nothing to accept; check --only")
+    if before and "memory" in before.metrics and "memory" not in run.metrics:
+        raise InputError(
+            f"this run has no peaks, and {path} would lose its own; measure memory too"
+        )
     for measurement in chosen:
         if measurement.status in ("wrong", "crashed", "timeout"):
             raise InputError(
@@ -71,7 +75,9 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
                 )
     metrics = tuple(dict.fromkeys(run.metrics + (before.metrics if before and kept else ())))
     measurements = tuple(sorted(kept + chosen, key=lambda measurement: measurement.key))
-    whole = dataclasses.replace(run, selection=Selection(), shard=None, pair="", side="")
+    whole = dataclasses.replace(
+        run, selection=Selection(), shard=None, baseline="", pair="", side=""
+    )
     write_run(
         path, dataclasses.replace(whole, measurements=measurements, metrics=metrics, accepted=True)
     )

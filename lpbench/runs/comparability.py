@@ -26,7 +26,8 @@ def difference(metric: str, subject: Measurement, old: Environment, new: Environ
     found = []
     for name in _dependencies(metric, subject):
         before, after = old.get(name), new.get(name)
-        if name == "torch" and subject.predicted:  # the build does not matter without a device
+        if name == "torch" and metric == "memory" and not subject.device.startswith("cuda:"):
+            # Whether a build has CUDA does not change what it allocates without a card.
             before, after = (str(version).partition("+")[0] for version in (before, after))
         if before != after:
             found.append(f"{name} was {before}, is {after}")

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+from ..basics.units import format_k
+
 FORMAT = 1
 PREDICTED = "cuda-predicted"
+SCORED_ONLY = "scored token only"
 METRICS = ("latency", "memory", "output", "coverage")
 
 Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
@@ -71,6 +74,11 @@ class Subject:
     def predicted(self) -> bool:
         return self.device == PREDICTED
 
+    @property
+    def shape_id(self) -> str:
+        """The case's id less its k."""
+        return self.case_id.replace(f"-k{format_k(self.k)}-", "-")
+
     def subject_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Subject.__dataclass_fields__}
 
@@ -109,6 +117,11 @@ class Measurement(Subject):
     def is_floor(self) -> bool:
         """A bare projection, timed for scale. It has no outputs to check."""
         return self.declared.get("outputs") == []
+
+    @property
+    def is_scored_only(self) -> bool:
+        """Top tokens were asked for, and the variant declares that it gives none."""
+        return SCORED_ONLY in self.check
 
 
 @dataclass(frozen=True)
@@ -153,6 +166,7 @@ class Run:
     waivers: tuple[Waiver, ...] = ()
     require: tuple[str, ...] = ()
     strict: bool = False
+    baseline: str = ""  # what an unpaired gate judged it against
     pair: str = ""  # shared by the two sides of a paired gate
     family: int = 0  # measurements in the run before it was sharded; the statistics allow for them
     side: Literal["", "base", "new"] = ""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..basics.errors import InputError, located
-from ..basics.files import read_text, write_atomically
+from ..basics.files import read_text, staged, write_atomically
 from ..basics.records import decode, encode, expect
 from ..basics.units import parse_dtype, parse_k
 from .schema import FORMAT, Measurement, Run
@@ -33,11 +33,22 @@ def read_run(path: Path, accounts: bool = True) -> Run:
 
 
 def write_run(path: Path, run: Run) -> None:
+    write_atomically(path, _text(run))
+
+
+def write_pair(path: Path, base: Run | None, run: Run) -> None:
+    """Neither side's file is replaced until both are on the disk."""
+    with staged(path, _text(run)):
+        if base:
+            write_run(base_path(path), base)
+
+
+def _text(run: Run) -> str:
     """One field or measurement a line, so that a baseline's diff is readable."""
     document = {"format": FORMAT, **encode(run)}
     rows = ",\n".join(f"  {_dump(row)}" for row in document.pop("measurements"))
     head = "".join(f" {_dump(name)}: {_dump(value)},\n" for name, value in document.items())
-    write_atomically(path, f'{{\n{head} "measurements": [\n{rows}\n ]\n}}\n')
+    return f'{{\n{head} "measurements": [\n{rows}\n ]\n}}\n'
 
 
 def find_run_files(paths: list[Path]) -> list[Path]:

@@ -168,7 +168,8 @@ def test_fit_stops_at_a_failure_that_is_not_memory_and_exits_1_if_nothing_fits()
 
 
 def test_fit_on_a_predicted_card_is_exact():
-    words = "fit --head qwen2.5-1.5b --k all --dtype fp16 --device cuda-predicted --memory-limit 5GiB --json"
+    words = "fit --head qwen2.5-1.5b --k all --dtype fp16 --device cuda-predicted --json"
+    words += " --memory-limit 5GiB"
     found = lpbench(*words.split()).json
     assert 2048 < found["rows"] == found["first_failure"] - 1 < 2100
     assert found["predicted"]

@@ -8,8 +8,9 @@ from tests.support import lpbench, suite_text, variant_source
 def test_sixteen_commits_with_a_memory_regression_and_a_slowdown(repo, tmp_path_factory):
     commits = []
     for index in range(16):
-        body = f"held = torch.empty({2**20 if index < 5 else 2**21}); time.sleep({0.03 if index < 11 else 0.0365})"
-        source = "def logprobs(:" if index == 8 else variant_source(body)
+        size, seconds = 2**20 if index < 5 else 2**21, 0.03 if index < 11 else 0.0365
+        body = f"held = torch.empty({size}); time.sleep({seconds})"
+        source = "def logprobs(:" if index == 7 else variant_source(body)
         commits.append(
             repo.commit(
                 {"kernels.py": source, "lpbench.toml": suite_text('mine = "kernels.py:logprobs"')}
@@ -17,7 +18,7 @@ def test_sixteen_commits_with_a_memory_regression_and_a_slowdown(repo, tmp_path_
         )
 
     memory = lpbench("bisect", "lpbench.toml", commits[0], commits[-1], "--json").json
-    assert (memory["first_bad"], memory["skipped"]) == (commits[5], [commits[8]])
+    assert (memory["first_bad"], memory["skipped"]) == (commits[5], [commits[7]])
     latency = lpbench("bisect", commits[0], commits[-1], "--metrics", "latency", "--json").json
     assert (latency["first_bad"], latency["finding"]["metric"]) == (commits[11], "latency")
     assert (repo.git("status", "--porcelain"), repo.git("rev-parse", "HEAD")) == ("", commits[-1])

@@ -88,8 +88,10 @@ def is_running(pid):
 def test_an_interrupted_run_leaves_nothing_behind_and_resumes(stop, words, repo, tmp_path_factory):
     notes, scratch = tmp_path_factory.mktemp("notes"), tmp_path_factory.mktemp("scratch")
     block = (
-        f"if os.path.exists('{notes}/block'): import subprocess; child = subprocess.Popen(['sleep', '999']); "
-        f"open('{notes}/pids', 'w').write(f'{{os.getpid()}} {{os.getppid()}} {{child.pid}}'); time.sleep(999)"
+        f"if os.path.exists('{notes}/block'): import subprocess; "
+        "child = subprocess.Popen(['sleep', '999']); "
+        f"open('{notes}/pids', 'w').write(f'{{os.getpid()}} {{os.getppid()}} {{child.pid}}'); "
+        "time.sleep(999)"
     )
     files = {
         "first.py": variant_source(f"open('{notes}/calls', 'a').write('x')"),
@@ -135,7 +137,8 @@ def test_a_write_that_fails_midway_leaves_the_existing_file():
     before = json.dumps({"format": 1, "measurements": []})
     write("out/run.json", before)
     process = python(
-        "-B", "-m", "lpbench", "run", write("s.toml", suite_text("naive = {}")), "--out", "out/run.json",
+        "-B", "-m", "lpbench", "run", write("s.toml", suite_text("naive = {}")),
+        "--out", "out/run.json",
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )  # fmt: skip
     done = finish(process)

@@ -154,3 +154,50 @@ def test_a_memory_finding_shows_what_is_new_although_lines_moved():
     (finding,) = paired(old, new).failures
     assert (finding.grown, finding.ratio) == ((added,), 1.31)
     assert finding.message == "peak 100 MiB -> 131 MiB (+31.0%, limit 1%)"
+
+
+def test_a_base_that_failed_while_timed_still_has_its_peak():
+    old = measured(ms=0, status="crashed", reason="while being timed")
+    found = verdicts(paired(old, measured(peak=200 * MIB)))
+    assert (found["memory"], found["latency"]) == ("regressed", "inconclusive")
+
+
+def test_a_required_metric_is_due_for_each_variant_with_a_base_and_real_device():
+    def code(old, new, metric):
+        return judge(*pair_of([measured(), *old], [measured(), *new], require=(metric,))).exit_code
+
+    assert code([failed("crashed", "other")], [measured("other")], "memory") == 3
+    assert code([], [measured("other")], "memory") == 0
+    predicted = [measured(device=PREDICTED, ms=0)]
+    assert code(predicted, predicted, "latency") == 0
+
+
+def test_a_baseline_from_another_card_neither_fails_nor_passes_its_cases():
+    on_card = {"device": "cuda:0"}
+    big, small = (MACHINE | {"gpus": name} for name in ("Big", "Small"))
+    base = run_of(measured(), measured(**on_card), environment=big)
+    assert judge(base, run_of(measured())).exit_code == 0
+    assert judge(base, run_of(measured(), environment=big)).exit_code == 1
+    full = measured(), failed("oom", **on_card)
+    assert [judge(base, run_of(*full, environment=e)).exit_code for e in (small, big)] == [0, 1]
+    both = [run_of(full[1], environment=each) for each in (big, small)]
+    assert judge(*both).exit_code == 3
+
+
+def test_a_waiver_of_a_little_growth_does_not_hide_a_lot_outside_torch():
+    def code(traced):
+        new = measured(peak=103 * MIB, peak_traced_bytes=traced)
+        waiver = Waiver("a", "memory", "why", 0.05)
+        return paired(measured(peak_traced_bytes=1000), new, waivers=(waiver,)).exit_code
+
+    assert [code(2 * MIB), code(50 * MIB)] == [0, 1]
+
+
+def test_giving_up_the_top_k_is_lost_coverage():
+    verdict = paired(measured(check="exact"), measured(check="exact, scored token only"))
+    assert verdicts(verdict)["coverage"] == "regressed"
+
+
+def test_memory_that_only_the_resident_set_sees_is_pointed_out():
+    (note,) = judge(None, run_of(measured(peak=MIB, peak_rss_bytes=200 * MIB))).notes
+    assert "its peak is understated" in note

@@ -90,7 +90,7 @@ def program(seed, device):
                 lambda x: x.T.contiguous().T,
                 lambda x: torch.cat([x, x[:3]]),
                 lambda x: x.double().float(),
-                lambda x: torch.add(x, x, out=x.new_empty(0)),
+                lambda x: torch.neg(x.contiguous(), out=x.new_empty(0)),
                 lambda x: x.new_zeros(chance.randint(1, 200), 8),
                 lambda x: x.detach().split(2)[0],
             ]
@@ -147,7 +147,18 @@ def test_operators_with_no_rule_and_triton_launches_are_listed():
 
 def test_the_command_names_the_line_that_holds_the_peak():
     found = lpbench(
-        *["predict", "--head", "qwen2.5-1.5b", "--rows", "2048", "--k", "all", "--dtype", "fp16", "--json"]
+        *[
+            "predict",
+            "--head",
+            "qwen2.5-1.5b",
+            "--rows",
+            "2048",
+            "--k",
+            "all",
+            "--dtype",
+            "fp16",
+            "--json",
+        ]
     ).json
     top = found["holders"][0]
     assert sum(holder["size_bytes"] for holder in found["holders"]) == found["peak_bytes"]

@@ -9,8 +9,8 @@ from lpbench.basics.errors import InputError
 from lpbench.runs.baselines import accept, best_baseline, read_baselines
 from lpbench.runs.merging import merge
 from lpbench.runs.schema import Holder, Selection, Shard, Waiver
-from lpbench.runs.storage import read_run
-from tests.support import MACHINE, ROOT, failed, measured, run_of, saved
+from lpbench.runs.storage import read_run, write_pair
+from tests.support import MACHINE, ROOT, failed, lpbench, measured, pair_of, run_of, saved
 
 RUN = run_of(
     measured(holders=(Holder("topk", 5, "a.py:1", "x", True),), options={"n": [1]}),
@@ -112,7 +112,7 @@ def test_accepting_a_part_keeps_the_rest():
     accept(
         run_of(measured("a", peak=2), measured("b", peak=2), measured("c", peak=2)),
         Path("b"),
-        ("a",),
+        ("*/a",),
     )
     path, _ = accept(run_of(measured("c", peak=3), selection=Selection(only=("c",))), Path("b"))
     assert [each.peak_bytes for each in read_run(path).measurements] == [2, 1, 3]
@@ -140,3 +140,24 @@ def test_merging_needs_each_shard_of_one_run_once():
     ):
         with pytest.raises(InputError, match=message):
             merge(runs)
+
+
+def test_a_run_without_peaks_does_not_replace_stored_ones():
+    accept(run_of(measured()), Path("b"))
+    with pytest.raises(InputError, match="would lose"):
+        accept(run_of(measured(peak=None), metrics=("latency",)), Path("b"))
+
+
+def test_a_pair_is_replaced_whole_or_not_at_all():
+    saved("run.json", RUN)
+    Path("run.base.json").mkdir()
+    with pytest.raises(InputError):
+        write_pair(Path("run.json"), *pair_of([measured()], [measured()]))
+    assert read_run(Path("run.json")) == RUN
+
+
+def test_a_gates_run_without_its_base_never_passes():
+    for fields in ({"baseline": "gone"}, {"pair": "p", "side": "new"}):
+        run = saved("run.json", run_of(measured(), **fields))
+        assert lpbench("report", run, "--format", "csv", "--json").json["verdict"] == "unknown"
+    assert lpbench("compare", "results/baselines", run).code == 3

@@ -8,5 +8,6 @@ tiling.PROGRAMS = 8  # so that small vocabularies give a program several tiles t
 
 
 def logprobs(hidden, head, token_ids, k):
+    tiling.BLOCK_TOKENS = 4096 if head.vocab > 50_000 else 128  # a tile takes 20 ms here
     k = resolve_k(k, head.vocab)
     return run_route(route("meta", head.vocab, k), hidden, head, token_ids, k)

@@ -37,7 +37,7 @@ def test_edge_cases(variant, dtype, device):
         ([-200, -201, -202], 0, {}, -0.407606, 1),
         ([100, 50, 0], 1, {"softcap": 30}, -2.118522, 2),
         ([2, 4], 0, {"scale": 0.5}, -math.log(1 + math.e), 2),
-        ([1, 2, 5, 4, 5], 2, {}, -0.890172, 2),
+        ([1, 2, 5, 4, 5], 2, {}, -math.log(2 + math.exp(-1) + math.exp(-3) + math.exp(-4)), 2),
     ],
 )
 def test_known_values(variant, logits, token, settings, logprob, rank):

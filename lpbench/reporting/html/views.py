@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ...basics.files import text_digest
-from ...basics.units import ALL, format_k
+from ...basics.units import ALL
 from ...runs.schema import Measurement, Subject
 from ..report import Report, Row
 
@@ -34,14 +34,13 @@ def anchor(subject: Subject) -> str:
 
 def best_map(report: Report) -> BestMap:
     lines: defaultdict[str, dict[int, Winners]] = defaultdict(dict)
-    for (case_id, device), rows in report.cases.items():
+    for (_, device), rows in report.cases.items():
         right = [row.new for row in rows if row.new.status == "ok" and not row.new.is_floor]
         # A variant that gives only the scored token has not done the work that k asks for.
-        right = [each for each in right if "scored token only" not in each.check]
+        right = [each for each in right if not each.is_scored_only]
         timed = [each for each in right if each.seconds]
         metered = [each for each in right if each.peak_bytes is not None]
-        k = rows[0].new.k
-        lines[f"{case_id.replace(f'-k{format_k(k)}-', '-')} on {device}"][k] = Winners(
+        lines[f"{rows[0].new.shape_id} on {device}"][rows[0].new.k] = Winners(
             min(timed, key=lambda each: each.median_seconds or 0, default=None),
             min(metered, key=lambda each: each.peak_bytes or 0, default=None),
         )

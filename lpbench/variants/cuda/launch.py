@@ -11,7 +11,8 @@ from . import kernels
 from .tiling import Tiling
 
 _KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-OPTIONS = {"num_warps": 4, "num_stages": 3}
+# Fusing would skip the rounding between two of the head's steps.
+OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": False}
 
 
 def constants(head: Head, tiling: Tiling, interpreted: bool) -> dict[str, Any]:

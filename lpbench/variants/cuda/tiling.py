@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 KERNEL_K = 32  # the most candidates that a program keeps in registers
 PROGRAMS = 512  # a few waves on the 108 to 148 multiprocessors of an A100, H100 or B200
+BLOCK_TOKENS = 128
 LAUNCH_ROWS = 4096  # bounds the partial results
 
 
@@ -18,7 +19,7 @@ class Tiling:
 
 
 def choose_tiling(rows: int, vocab: int, k: int, item_bytes: int) -> Tiling:
-    block_rows, block_tokens = (16 if rows <= 16 else 64), 128
+    block_rows, block_tokens = (16 if rows <= 16 else 64), BLOCK_TOKENS
     tiles = -(-vocab // block_tokens)
     wanted = max(1, PROGRAMS // -(-rows // block_rows))
     split_tiles = -(-tiles // wanted)
