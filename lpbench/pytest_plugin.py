@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+_HAS_SUITE = pytest.StashKey[bool]()
 _SUITE = re.compile(r"^\W*(grid\s*(\]|=)|variants\s*\])", re.IGNORECASE | re.MULTILINE)
 
 
@@ -26,4 +27,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     from .pytest_items import SuiteFile
 
+    parent.config.stash[_HAS_SUITE] = True
     return SuiteFile.from_parent(parent, path=file_path)
+
+
+def pytest_collection_modifyitems(config: pytest.Config) -> None:
+    is_gate = config.getoption("lpbench_against") or config.getoption("lpbench_baseline")
+    if is_gate and _HAS_SUITE not in config.stash:
+        raise pytest.UsageError("lpbench has nothing to gate; name a suite, such as lpbench.toml")

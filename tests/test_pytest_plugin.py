@@ -47,3 +47,4 @@ def test_other_projects_pay_nothing():
     )
     assert "collected 1 item" in (done := run_pytest()).out and done.code == 0
     assert "collected 0 items" in run_pytest(write("other.toml", "[tool]\na = 1")).out
+    assert "nothing to gate" in run_pytest("--lpbench-against", "HEAD").err

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def prompt_logprobs(
     head: Head,
     token_ids: Tensor,
     *,
-    k: int = 0,
+    k: int | Literal["all"] = 0,
     variant: str | Variant | None = None,
     ignore_index: int | None = None,
     memory_budget: int | str | None = None,
@@ -55,7 +55,7 @@ def prompt_logprobs(
     if not hasattr(head, "vocab"):
         raise ValueError(f"head is a {type(head).__name__}; wrap the weight as Head(weight)")
     check_shapes(hidden, head, token_ids)
-    k = resolve_k(k, head.vocab)
+    k = resolve_k(-1 if k == "all" else k, head.vocab)
     needs_grad = any(
         each is not None and each.requires_grad for each in (hidden, head.weight, head.bias)
     )

@@ -45,7 +45,11 @@ def assert_equivalent(
     k = resolve_k(k, head.vocab)
     if isinstance(actual, str):
         actual = VARIANTS[parse_variant(actual, {}, Path()).function]
-    declared = {"takes": takes, "outputs": list(outputs), "precision": str(precision)}
+    declared = {
+        "takes": takes,
+        "outputs": outputs if isinstance(outputs, str) else list(outputs),
+        "precision": str(precision),
+    }
     flags = {"exact": exact, "mutates_input": mutates_input}
     spec = parse_variant("actual", {"use": "caller:actual", **declared, **flags}, Path())
     spec.options.update(options)

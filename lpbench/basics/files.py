@@ -13,6 +13,8 @@ from pathlib import Path
 from .errors import InputError
 from .units import format_bytes
 
+_SOURCE_SUFFIXES = (".toml", ".py", ".safetensors", ".yml", ".yaml")
+
 
 def require_file(path: Path) -> None:
     if path.is_dir():
@@ -42,6 +44,12 @@ def read_text(path: Path, most_bytes: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def refuse_overwriting(path: Path, kind: str, *more_suffixes: str) -> None:
+    """A slip in `--out` must not cost the user a file of their own."""
+    if path.exists() and path.suffix.lower() in (*_SOURCE_SUFFIXES, *more_suffixes):
+        raise InputError(f"--out {path} is not {kind}, and would be lost; choose another")
 
 
 def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> None:

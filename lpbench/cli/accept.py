@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
     run, only = read_run(arguments.run), tuple(arguments.only)
     if arguments.waive is None:
         path, count = accept(run, arguments.baseline, only)
-        message = f"{path} now holds {counted(count, 'measurement')} of this run; commit it"
+        message = f"accepted {counted(count, 'measurement')} into {path}; commit it"
         if run.pair:
             say("note: `gate --against` does not read baselines; for it, use --waive REASON")
     else:

@@ -32,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     base = arguments.baseline if arguments.against is None else arguments.against
     with output_for(arguments, suite) as output, progress() as observer:
         report = gate(suite, base, shared.options_of(arguments), observer, output)
-    say(f"run file: {output.path}")
+    say(output.outcome)
     code = present(report, arguments)
     if report.base and any(finding.metric != "output" for finding in report.verdict.failures):
         waive = shlex.join(["lpbench", "accept", str(output.path), "--waive", "the reason"])

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from ..basics.errors import InputError
 from ..engine.output import Output, default_path
 from ..reporting import markdown, text
 from ..reporting.report import Report
@@ -12,6 +13,8 @@ from .console import print_json, say
 
 
 def output_for(arguments: argparse.Namespace, suite: Suite) -> Output:
+    if arguments.report:  # before measuring, which takes long
+        _refuse_another_site(arguments.report)
     shard = f".shard{arguments.shard.index}of{arguments.shard.count}" if arguments.shard else ""
     return Output(arguments.out or default_path(suite.name + shard))
 
@@ -31,9 +34,16 @@ def present(report: Report, arguments: argparse.Namespace, **more_json: object) 
 def write_html(report: Report, folder: Path) -> Path:
     from ..reporting.html.site import write_site  # pandas and matplotlib take a second to import
 
+    _refuse_another_site(folder)
     page = write_site(report, folder)
     say(f"report: {page}")
     return page
+
+
+def _refuse_another_site(folder: Path) -> None:
+    page = folder / "index.html"
+    if page.is_file() and b"<title>lpbench " not in page.read_bytes():
+        raise InputError(f"{page} is not a report, and would be lost; choose another folder")
 
 
 def add_to_step_summary(report: Report, everything: bool = False) -> None:

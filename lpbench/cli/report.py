@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..basics.errors import InputError
-from ..basics.files import write_atomically
+from ..basics.files import refuse_overwriting, write_atomically
 from ..basics.units import parse_choice, parse_percent
 from ..reporting import formats, markdown, wording
 from ..reporting.assembling import assemble
@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.max_drift is not None and not arguments.pin:
         raise InputError("--max-drift needs --pin, the run to measure the drift from")
+    if arguments.out and arguments.format != "html":
+        refuse_overwriting(arguments.out, "a report", ".json")
     report = assemble(arguments.runs, arguments.baseline, arguments.pin, arguments.max_drift)
     result: dict[str, object] = {"verdict": report.verdict.verdict, "drift": report.drift}
     if arguments.format == "html":

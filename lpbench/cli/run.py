@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
             if live:
                 live.display = display
             run = run_suite(suite, shared.options_of(arguments), live or display, output)
-        say(f"run file: {output.path}")
+        say(output.outcome)
         report = Report(run, None, judge(None, run))
         code = present(report, arguments, format=FORMAT, out=str(output.path), **vars(run))
         if live:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..basics.errors import InputError, located
+from ..basics.errors import InputError, located, unknown
 from ..basics.files import require_file
 from ..measuring.launcher import Launcher
 from ..measuring.messages import Device, Fault, Setup, Tree
@@ -47,6 +47,10 @@ class Bench:
         self.selection = Selection(options.only, options.devices)
         self.all_tasks = list_tasks(suite, self.sources, self.devices)
         wanted = [task for task in self.all_tasks if self.selection.admits(task)]
+        for pattern in options.only if wanted else ():  # with no match at all, the verdict says so
+            if not any(task.matches([pattern]) for task in wanted):
+                with located("--only"):
+                    raise unknown("variant or case", pattern, suite.variants)
         self.family = len(wanted)
         others = cases_of_other_shards(wanted, options.shard) if options.shard else ()
         self.selection = dataclasses.replace(self.selection, other_shards=others)

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Self
 
 from ..basics.errors import InputError
-from ..basics.files import write_atomically
+from ..basics.files import refuse_overwriting, write_atomically
 from ..runs.schema import Run
 from ..runs.storage import base_path, read_paired_base, read_run, write_pair
 
 DEFAULT_FOLDER = Path("results/runs")
-_OTHER_FILES = (".toml", ".py", ".safetensors", ".txt", ".md", ".yml", ".yaml")
 QUICK_SAVE_SECONDS = 0.02  # a save that takes longer is made only a twentieth of the time
 
 Pair = tuple[Run | None, Run]  # the base side, if any, and the run
@@ -34,8 +33,8 @@ class Output:
         self.path = path
         if path.is_dir() or not path.name or (path.exists() and not path.is_file()):
             raise InputError(f"--out {path} is not a regular file; name one, such as run.json")
-        if path.exists() and path.suffix.lower() in _OTHER_FILES:
-            raise InputError(f"--out {path} is not a run file, and would be lost; choose another")
+        refuse_overwriting(path, "a run file", ".txt", ".md")
+        self.kept_old = False
         self._beside = path.with_suffix(".partial" + path.suffix)
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._next_save = 0.0
@@ -62,6 +61,10 @@ class Output:
         self._lock_path.unlink(missing_ok=True)
         os.close(self._lock)
 
+    @property
+    def outcome(self) -> str:
+        return f"{self.path} is left as it was" if self.kept_old else f"run file: {self.path}"
+
     def previous(self) -> Pair | None:
         for path in (self._beside, self.path):
             if path.exists():
@@ -83,6 +86,11 @@ class Output:
             write_pair(self.progress_path, *pair)
 
     def finish(self, pair: Pair) -> None:
+        """A run whose filter matched nothing does not replace one that measured something."""
+        is_empty = not any(run.measurements or run.shard for run in pair if run)
+        if is_empty and self.path.exists():
+            self.kept_old = True
+            return
         write_pair(self.path, *pair)
         for path in (self._beside, base_path(self._beside)):
             path.unlink(missing_ok=True)

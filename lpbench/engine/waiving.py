@@ -1,7 +1,6 @@
 """Accept a paired gate's regressions by writing waivers into the suite."""
 
 import codecs
-import datetime
 import glob
 import json
 import math
@@ -17,8 +16,7 @@ from ..runs.schema import Run
 from ..workloads.suite import MOST_BYTES, read_suite
 from .bench import tree_around
 
-# Once the change is merged the base has it too, and a waiver that stayed would excuse a second one.
-WAIVER_DAYS = 14
+MOST_NOISE = 0.15  # of a latency ratio: the room that a waiver leaves for the next run
 
 
 def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -> int:
@@ -37,10 +35,11 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
         raise InputError(f"{over.name}: {over.message}; raise that budget in {path} instead")
     if not failures:
         raise InputError("this run has no regression of latency, memory or coverage to waive")
-    expires = datetime.datetime.now(datetime.UTC).date() + datetime.timedelta(WAIVER_DAYS)
     text = read_text(path, MOST_BYTES)
-    entries = dict.fromkeys(_entry(finding, reason, expires) for finding in failures)
+    entries = dict.fromkeys(_entry(finding, reason) for finding in failures)
     added = [entry for entry in entries if entry not in text]
+    if not added:
+        raise InputError(f"{path} has these waivers already; for a new change, give a new reason")
     text = "\n".join([text.rstrip("\n") + "\n", *added])
     try:
         tomllib.loads(text)
@@ -66,11 +65,11 @@ def suite_to_edit(run: Run) -> Path:
     return Path(os.path.relpath(path))
 
 
-def _entry(finding: Finding, reason: str, expires: datetime.date) -> str:
+def _entry(finding: Finding, reason: str) -> str:
     fields = {"case": glob.escape(finding.name), "metric": finding.metric, "reason": reason}
     if finding.ratio is not None:
-        # With room for the next run's noise, where there is any.
-        ceiling = max(finding.ratio, finding.high or 0) * (1 + (finding.limit or 0))
+        noisy = min(finding.high or finding.ratio, finding.ratio * (1 + MOST_NOISE))
+        ceiling = noisy * (1 + (finding.limit or 0))
         fields["up_to"] = f"{math.ceil((ceiling - 1) * 100)}%"
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
-    return "\n".join(["[[waive]]", *lines, f"expires = {expires}", ""])
+    return "\n".join(["[[waive]]", *lines, "once = true", ""])

@@ -31,9 +31,11 @@ class Finding(Subject):
     @property
     def severity(self) -> tuple[Any, ...]:
         """Sorts the worst first."""
-        order = ("regressed", "inconclusive", "improved", "not_comparable", "unchanged")
+        order = ("regressed", "improved", "inconclusive", "not_comparable", "unchanged")
         broken = self.ratio is None
         size = 0 if self.ratio is None else abs(self.ratio - 1)
+        if self.verdict == "inconclusive":  # what looks slowest first
+            size = self.ratio or 0
         metric = -METRICS.index(self.metric) if broken else 0
         return not self.fails, order.index(self.verdict), not broken, metric, -size
 

@@ -68,6 +68,8 @@ def judge_drift(pinned: Run, run: Run, limit: float | None) -> Verdict:
 
     known = pinned.by_key()
     common = tuple(limited(each) for each in run.measurements if each.key in known)
+    if not common:
+        return Verdict("unknown", (), "the pinned run has none of these cases; pin another")
     run = dataclasses.replace(
         run, measurements=common, waivers=(), require=(), strict=False, notes=()
     )

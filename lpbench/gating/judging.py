@@ -29,7 +29,7 @@ def judge(base: Run | None, run: Run) -> Verdict:
         was_there = old.status != "skipped" or old.details.get("dropped")
         if base and was_there and run.selection.admits(old):
             findings.append(_lost(old, base, run))
-    findings = [apply_waivers(each, run) for each in findings]
+    findings = [apply_waivers(each, base, run) for each in findings]
     notes = (*run.notes, *(rule_changes(base, run) if base else ()), *memory.blind_spots(run))
     if any(each.fails for each in findings):
         return Verdict("fail", tuple(findings), "", notes)
@@ -63,7 +63,7 @@ def _output(old: Measurement | None, new: Measurement) -> Finding:
     if new.status != "ok" or new.predicted or new.is_floor:
         return finding(new, "output", "not_comparable", "there is no output to check")
     if old and old.status in BROKEN:
-        return finding(new, "output", "improved", f"the base was {old.status}: {old.reason}")
+        return finding(new, "output", "improved", f"in the base, {old.status}: {old.reason}")
     return finding(new, "output", "unchanged", new.check)
 
 
@@ -141,7 +141,7 @@ def _compare(
         verdict: Change = "improved" if metric == "memory" else "not_comparable"
         return finding(new, metric, verdict, "the base was out of memory")
     if old.status != "ok":
-        return finding(new, metric, "inconclusive", f"the base is {old.status}: {old.reason}")
+        return finding(new, metric, "inconclusive", f"in the base, {old.status}: {old.reason}")
     return latency.judge_latency(old, new, base, run, family)
 
 

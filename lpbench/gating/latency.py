@@ -32,7 +32,8 @@ def judge_latency(old: Measurement, new: Measurement, base: Run, run: Run, famil
     else:
         drift = _drift(base, run)
         estimate = judge_unpaired(process_logs(old), process_logs(new), limit, family, drift)
-    figures = [] if estimate.ratio is None else [format_change(estimate.ratio)]
+    paired = " in pairs" * run.is_paired_with(base)  # which need not be the medians' ratio
+    figures = [] if estimate.ratio is None else [format_change(estimate.ratio) + paired]
     if estimate.low is not None and estimate.high is not None:
         figures.append(f"interval {format_change(estimate.low)} to {format_change(estimate.high)}")
     figures.append(f"limit {format_limit(limit)}")

@@ -15,19 +15,21 @@ _FORMATS = {
 }
 
 
-def apply_waivers(found: Finding, run: Run) -> Finding:
+def apply_waivers(found: Finding, base: Run | None, run: Run) -> Finding:
     if found.verdict != "regressed":
         return found
     refusals = []
     for waiver in run.waivers:
         if waiver.metric == found.metric and found.matches([waiver.case]):
-            refusals.append(_refusal(waiver, found, run))
+            refusals.append(_refusal(waiver, found, base, run))
             if not refusals[-1]:
                 return dataclasses.replace(found, waived=waiver.reason or "no reason given")
     return dataclasses.replace(found, message="; ".join([found.message, *refusals[-1:]]))
 
 
-def _refusal(waiver: Waiver, found: Finding, run: Run) -> str:
+def _refusal(waiver: Waiver, found: Finding, base: Run | None, run: Run) -> str:
+    if waiver.once and base and waiver in base.waivers:
+        return "its waiver was for an earlier change, which the base has too"
     # By the run's own date, so that comparing the files later gives the same verdict.
     if waiver.expires and run.started[:10] > waiver.expires:
         return f"its waiver expired on {waiver.expires}"

@@ -5,6 +5,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,9 @@ class Loader:
         self.redirector = Redirector(self.root, self.code) if tree.revision else None
         if self.redirector:
             sys.meta_path.insert(0, self.redirector)
+            if (here := within(Path.cwd(), self.root)) is not None:  # for files opened by name
+                (self.code / here).mkdir(parents=True, exist_ok=True)
+                os.chdir(self.code / here)
         self._folders: set[Path] = set()
         self._origins: dict[str, tuple[str, str, str]] = {}
 

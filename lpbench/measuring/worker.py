@@ -70,7 +70,11 @@ def describe_error(error: BaseException) -> str:
     text = re.sub(r"\[enforce fail.*?Allocator: ", "", " ".join(str(error).split()))[:400]
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not re.search(r"/torch/|^<", frame.filename)]
-    place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    place = (
+        f" at {Path(own[-1].filename).name}:{own[-1].lineno}"
+        if own and not isinstance(error, SyntaxError)
+        else ""
+    )
     return f"{type(error).__name__}{place}: {text}".removesuffix(": ")
 
 

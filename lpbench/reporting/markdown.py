@@ -41,6 +41,9 @@ def render(report: Report, everything: bool = False, most_bytes: int | None = No
     if report.drift and report.pinned:
         lines += ["", f"Drift since {escape(report.pinned.commit[:10] or 'the pinned run')}:"]
         lines += _findings(report.drift.failures) or ["none was found past the limit."]
+    if report.undecided:
+        title = f"<details><summary>{len(report.undecided):,} inconclusive</summary>"
+        lines += ["", title, *_findings(report.undecided), "", "</details>"]
     if everything or not report.base:
         lines += _everything(report)
     return _fit(lines, most_bytes or (None if everything else COMMENT_BYTES))

@@ -62,7 +62,9 @@ class Report:
                     old.get(each.key),
                     findings[each.key],
                     reference,
-                    times[reference] / own if own and reference else None,
+                    times[reference] / own
+                    if own and reference and times.keys() - {reference}
+                    else None,
                     own / floor if own and floor else None,
                 )
                 for each in group
@@ -80,10 +82,15 @@ class Report:
 
     @cached_property
     def changes(self) -> list[Finding]:
-        """Only what changed or could not be decided, worst first."""
-        shown = [
-            f for f in self.verdict.findings if f.verdict not in ("unchanged", "not_comparable")
-        ]
+        """Only what changed, worst first."""
+        return self._findings("regressed", "improved")
+
+    @cached_property
+    def undecided(self) -> list[Finding]:
+        return self._findings("inconclusive")
+
+    def _findings(self, *verdicts: str) -> list[Finding]:
+        shown = [each for each in self.verdict.findings if each.verdict in verdicts]
         return sorted(shown, key=lambda finding: finding.severity)
 
 

@@ -6,7 +6,8 @@ from . import wording
 from .report import Report, Row
 from .wording import printable
 
-MOST_FINDINGS = 40  # of those that do not fail; every failure is shown
+MOST_FINDINGS = 20  # of the changes that do not fail; every failure is shown
+MOST_UNDECIDED = 5
 
 
 def columns(rows: Sequence[Sequence[object]], align: str) -> list[str]:
@@ -49,13 +50,13 @@ def table(report: Report) -> str:
 def verdict(report: Report) -> str:
     """What changed, worst first, then the notes, and last the verdict line."""
     failures = report.verdict.failures
-    shown = report.changes[: len(failures) + MOST_FINDINGS]
+    shown = report.changes[: len(failures) + MOST_FINDINGS] + report.undecided[:MOST_UNDECIDED]
     lines = []
     for finding in shown:
         word = wording.label(finding).upper() if finding.fails else wording.label(finding)
         lines += [f"{word} {finding.metric}: {finding.name}", f"    {wording.explanation(finding)}"]
         lines += [f"    + {wording.holder_line(holder)}" for holder in finding.grown]
-    if hidden := len(report.changes) - len(shown):
+    if hidden := len(report.changes) + len(report.undecided) - len(shown):
         lines.append(f"... and {hidden} more that do not fail; --json lists them all")
     lines += [
         f"note: {note}" for note in (*report.verdict.notes, *wording.left_out(report.verdict))

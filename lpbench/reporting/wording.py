@@ -40,9 +40,12 @@ def tally(report: Report) -> str:
         counts["over budget"] = sum(f.fails and f.metric != "output" for f in verdict.findings)
         order = ("wrong", "crashed", "timeout", "over budget", "ok", "predicted", "oom", "skipped")
     parts = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
-    scope = counted(len(run.measurements), "measurement") + (
-        "" if report.base else ", with no base"
-    )
+    scope = counted(len(run.measurements), "measurement")
+    scope = f"findings on {scope}" if report.base and parts else scope
+    if not report.base:
+        scope += ", with no base"
+    elif full := sum(each.status == "oom" for each in run.measurements):
+        scope += f", {full:,} of them out of memory"
     summary = f"{parts} ({scope})" if parts else scope
     return f"{verdict.reason}. {summary}" if verdict.reason else summary
 

@@ -32,6 +32,7 @@ class Waiver:
     reason: str
     up_to: float | None = None
     expires: str | None = None  # the last day on which it holds, as YYYY-MM-DD
+    once: bool = False  # it lapses when the base's suite has it too
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from ..basics.errors import InputError
 from ..basics.units import parse_bytes, parse_choice, parse_percent, parse_seconds
 from ..runs.schema import METRICS, Waiver
-from .tables import Table, parse_text
+from .tables import Table, parse_flag, parse_text
 
 _LIMITS = {
     "latency": parse_percent,
@@ -31,6 +31,7 @@ def parse_waiver(value: object) -> Waiver:
         reason=table.need("reason", parse_text),
         up_to=table.get("up_to", parse_percent, None),
         expires=table.get("expires", _parse_date, None),
+        once=table.get("once", parse_flag, False),
     )
 
 

@@ -52,3 +52,10 @@ def test_two_helpers_of_one_name_are_refused():
     write("lpbench.toml", suite_text('a = "a/adapter.py:logprobs"', 'b = "b/adapter.py:logprobs"'))
     done = lpbench("run")
     assert (done.code, "helper.py has the name of" in done.err) == (2, True)
+
+
+def test_the_base_opens_its_own_data_files(repo):
+    suite = suite_text('mine = "kernels.py:logprobs"')
+    repo.commit({"kernels.py": holding("int(open('n').read())"), "n": "1", "lpbench.toml": suite})
+    write("n", "1000000")
+    assert lpbench(*MEMORY).findings("memory")["mine"]["verdict"] == "regressed"

@@ -201,3 +201,10 @@ def test_giving_up_the_top_k_is_lost_coverage():
 def test_memory_that_only_the_resident_set_sees_is_pointed_out():
     (note,) = judge(None, run_of(measured(peak=MIB, peak_rss_bytes=200 * MIB))).notes
     assert "its peak is understated" in note
+
+
+def test_a_waiver_for_one_change_lapses_when_it_is_merged():
+    waivers = (Waiver("a", "memory", "why", once=True),)
+    base, run = pair_of([measured()], [measured(peak=120 * MIB)], waivers=waivers)
+    assert judge(base, run).exit_code == 0
+    assert judge(dataclasses.replace(base, waivers=waivers), run).exit_code == 1

@@ -49,7 +49,7 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
                         Plot(title, _describe(settings), svg, _variants(part), _gaps(part))
                     )
         if plots:
-            found[axis] = plots
+            found[axis] = sorted(plots, key=lambda plot: plot.title)  # a row for each metric
     return found
 
 
