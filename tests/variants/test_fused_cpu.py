@@ -128,3 +128,12 @@ for seed in range(30):
     done = finish(python("-c", script, env=env))
     assert done.code == 0, done.err
     assert list((tmp_path / "cache").rglob("kernels.scan*.nbc"))
+
+
+@pytest.mark.parametrize("outlier", [0, -300, -1e5, -1e9, -math.inf, 3e38])
+@pytest.mark.parametrize("spread", [5, 1e-3, 1e-35])
+def test_a_full_sort_is_exact_however_coarse_its_steps_are_for_the_row(outlier, spread):
+    weight = torch.randn(30_011, 1, generator=torch.Generator().manual_seed(0)) * spread
+    weight[::7], weight[5] = weight[3].item(), outlier
+    ids = fused(torch.ones(1, 1), Head(weight), torch.tensor([0]), -1)[0]
+    assert ids[0, 1:].tolist() == weight[:, 0].sort(descending=True, stable=True).indices.tolist()

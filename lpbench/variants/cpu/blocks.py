@@ -12,6 +12,7 @@ from ..head import Head
 from ..scoring import spans
 from . import kernels
 from .buffers import PRODUCT_TOKENS, Buffers
+from .huge_pages import ask_for_huge_pages
 from .layout import BFLOAT16, DOT_ROWS, FLOAT16, FLOAT32, Block, Layer, Matrix, Selection, Share
 from .native_half import use_one_thread
 
@@ -22,6 +23,8 @@ _ABSENT = Matrix(0, 0, 0, FLOAT32)
 def score_blocks(
     hidden: Tensor, head: Head, token_ids: Tensor, k: int, buffers: Buffers, outputs: Outputs
 ) -> None:
+    for output in outputs:
+        ask_for_huge_pages(output)
     # Threads of the call's own: callers on several threads share nothing, and a fork is safe.
     with ThreadPoolExecutor(buffers.threads) as pool:
         scorer = _Scorer(head, k, buffers, pool)
@@ -87,8 +90,9 @@ class _Scorer:
         def sort(thread: int) -> None:
             part = slice(*self._part(rows, thread))
             kind, scratch = self.layer.weight.kind, buffers.sort_scratch.numpy()[thread]
+            views = scratch, scratch.view(np.uint32), scratch.view(np.float32)
             results = normaliser[part], ids[part], logprobs[part]
-            kernels.write_sorted(dense[part], int(in_place), kind, scratch, *results)
+            kernels.write_sorted(dense[part], int(in_place), kind, views, *results)
 
         if buffers.sorts:
             self._on_threads(sort)

@@ -7,8 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import exp
+from .coarse_sort import Words, coarse_sort
 from .compiling import helper, kernel
-from .layout import LANES, TILE_TOKENS, Block, Floats, Integers, Layer, Matrix, Selection, Share
+from .layout import (
+    FLOAT32,
+    LANES,
+    TILE_TOKENS,
+    Block,
+    Floats,
+    Integers,
+    Layer,
+    Matrix,
+    Selection,
+    Share,
+)
 from .projection import PANEL, finish_logits, multiply, pack_hidden, widen
 from .selection import keep_best, logit_of, pack, radix_sort
 from .vectors import at_least, lane, lanes_above, load, lowest_bit, splat, where_less
@@ -150,12 +162,24 @@ def write_sorted(
     dense: Floats,
     dense_start: int,
     kind: int,
-    scratch: Integers,
+    scratch: tuple[Integers, Words, Floats],
     normaliser: NDArray[np.float64],
     ids: NDArray[np.int32],
     logprobs: Floats,
 ) -> None:
-    """Sort each row of `dense` into the outputs. `dense` may be `logprobs` itself."""
+    """Sort each row of `dense` into the outputs. `dense` may be `logprobs` itself.
+
+    `scratch` is one buffer, viewed three ways.
+    """
+    keys, words, floats = scratch
     for row in range(len(ids)):
-        keys = scratch[radix_sort(dense[row, dense_start:], kind, scratch) :]
-        _unpack(keys, normaliser[row, 0], normaliser[row, 1], ids[row, 1:], logprobs[row, 1:])
+        logits, top_ids, top = dense[row, dense_start:], ids[row, 1:], logprobs[row, 1:]
+        maximum, log_total = normaliser[row, 0], normaliser[row, 1]
+        is_plain = kind == FLOAT32 and not math.isnan(log_total)
+        if is_plain and coarse_sort(logits, maximum, words, floats):
+            values = floats[len(logits) :]
+            for i in range(len(top)):
+                top_ids[i] = words[i]
+                top[i] = (values[i] - maximum) - log_total
+        else:
+            _unpack(keys[radix_sort(logits, kind, keys) :], maximum, log_total, top_ids, top)
