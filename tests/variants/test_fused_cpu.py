@@ -29,7 +29,7 @@ def random_call(seed):
     case = Case(
         vocab=vocab,
         hidden=chance.choice([1, 3, 16, 17, 255, 257, 600]),
-        rows=chance.choice([1, 2, 3, 4, 15, 17, 48, 259]),
+        rows=chance.choice([1, 2, 3, 4, 7, 12, 15, 17, 48, 259]),
         k=min(vocab, chance.choice([0, 1, 20, vocab // 16, vocab // 16 + 1, vocab - 1, vocab])),
         dtype=chance.choice(["float32", "float16", "bfloat16"]),
         bias=chance.random() < 0.3,
@@ -97,9 +97,9 @@ def test_rounds_every_half_precision_value_as_torch_does(dtype):
         torch.tensor([[0.3], [1.7], [3.0], [1e-3]], dtype=dtype),
     )
     ids, _, _ = fused(hidden, head, torch.zeros(4, dtype=torch.int64), -1)
-    assert torch.equal(
-        ids[:, 1:].long(), head.logits(hidden).sort(descending=True, stable=True).indices
-    )
+    # Through float32, because the CPU's own bfloat16 product flushes denormals to zero.
+    logits = (hidden.float() * values.float()).to(dtype)
+    assert torch.equal(ids[:, 1:].long(), logits.sort(descending=True, stable=True).indices)
 
 
 @pytest.mark.parametrize("logits", [[-math.inf] * 3, [1, math.inf, 2]])

@@ -3,10 +3,11 @@
 import math
 
 from .compiling import helper
-from .layout import BFLOAT16, FLOAT16, FLOAT32
+from .layout import BFLOAT16, FLOAT16, FLOAT32, Matrix
 from .vectors import (
     Vector,
     binade,
+    lane,
     low_bits_as_exponent,
     magnitude,
     multiply_add,
@@ -48,6 +49,12 @@ def read_one(address: int, kind: int) -> Vector:
     if kind == FLOAT32:
         return read_one_float32(address)
     return read_one_float16(address) if kind == FLOAT16 else read_one_bfloat16(address)
+
+
+@helper
+def element(matrix: Matrix, row: int, column: int) -> float:
+    address = matrix.address + row * matrix.row_step + column * matrix.column_step
+    return lane(read_one(address, matrix.kind), 0)
 
 
 @helper

@@ -12,8 +12,9 @@ from ..head import Head
 from ..scoring import spans
 from . import kernels
 from .buffers import PRODUCT_TOKENS, Buffers
+from .dots import DOT_ROWS
 from .huge_pages import ask_for_huge_pages
-from .layout import BFLOAT16, DOT_ROWS, FLOAT16, FLOAT32, Block, Layer, Matrix, Selection, Share
+from .layout import BFLOAT16, FLOAT16, FLOAT32, Block, Layer, Matrix, Selection, Share
 from .native_half import use_one_thread
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 LANES = 16  # rows in a panel: one AVX-512 vector, two of AVX2, four of NEON
 TILE_TOKENS = 96  # staged weights (96 KiB) and a tile of logits (96 KiB at most) share L2
 DEPTH = 256  # hidden values multiplied at a time: a panel of them is 16 KiB, half of L1
-DOT_ROWS = 3  # up to here, dot products straight from the weights beat a mostly empty panel
 RADIX_BITS = 11  # three digits cover a float32, two cover a half-precision value
 
 FLOAT32, FLOAT16, BFLOAT16 = range(3)

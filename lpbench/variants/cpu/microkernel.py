@@ -56,7 +56,10 @@ def _strip_product(panels: int) -> Any:
         for total in sums.values():
             b.store(FLOATS(None), total)  # summing each stretch apart loses less to rounding
         with cgutils.for_range(b, b.sdiv(depth, I64(UNROLL))) as loop:
-            prefetch(b, b.add(ahead, b.mul(loop.index, pace)))
+            wanted = b.add(ahead, b.mul(loop.index, pace))
+            prefetch(b, wanted)
+            if panels < STRIP_PANELS:  # alone in its block, it must fetch more than a line a step
+                prefetch(b, b.add(wanted, I64(64)))
             for step in range(UNROLL):
                 column = b.add(b.mul(loop.index, I64(UNROLL)), I64(step))
                 start = b.mul(column, I64(LANES))

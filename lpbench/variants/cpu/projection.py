@@ -1,10 +1,11 @@
 """From weights to a tile of logits. A vector holds one token's logit for a panel of rows."""
 
-from .arithmetic import item_bytes, read, read_one, rounded, tanh
+from .arithmetic import element, item_bytes, read, read_one, rounded, tanh
 from .compiling import helper
+from .dots import by_dots
 from .layout import DEPTH, FLOAT32, LANES, TILE_TOKENS, Block, Floats, Layer, Matrix, Share
 from .microkernel import STRIP_PANELS, STRIP_TOKENS, UNROLL, narrow_product, wide_product
-from .vectors import Vector, lane, load, multiply_add, prefetch, save, splat
+from .vectors import load, save, splat
 
 PANEL = TILE_TOKENS * LANES  # floats that one panel takes in a tile
 
@@ -12,12 +13,6 @@ PANEL = TILE_TOKENS * LANES  # floats that one panel takes in a tile
 @helper
 def padded(width: int) -> int:
     return (width + UNROLL - 1) // UNROLL * UNROLL
-
-
-@helper
-def element(matrix: Matrix, row: int, column: int) -> float:
-    address = matrix.address + row * matrix.row_step + column * matrix.column_step
-    return lane(read_one(address, matrix.kind), 0)
 
 
 @helper
@@ -78,49 +73,12 @@ def _by_panels(
 
 
 @helper
-def _finish_dot(sums: Vector, layer: Layer, hidden: Floats, token: int) -> float:
-    total = 0.0
-    for i in range(LANES):
-        total += lane(sums, i)
-    for column in range(layer.width - layer.width % LANES, layer.width):
-        total += hidden[column] * element(layer.weight, token, column)
-    return total
-
-
-@helper
-def _by_dots(layer: Layer, block: Block, share: Share, first: int, count: int) -> None:
-    """Read the weights once, in four streams, which is what keeps memory busy."""
-    weight, kind, step = layer.weight, layer.weight.kind, layer.weight.column_step
-    quarter = (count + 3) // 4
-    for t0 in range(quarter):
-        t1 = min(t0 + quarter, count - 1)
-        t2 = min(t1 + quarter, count - 1)
-        t3 = min(t2 + quarter, count - 1)
-        for token in (t0, t1, t2, t3):
-            save(share.tile, token * LANES, splat(0.0))
-        for row in range(block.rows):
-            hidden = block.hidden[row * layer.width :]
-            s0 = s1 = s2 = s3 = splat(0.0)
-            for column in range(0, layer.width - LANES + 1, LANES):
-                x = load(hidden, column)
-                at = weight.address + first * weight.row_step + column * step
-                for token in (t0, t1, t2, t3):
-                    prefetch(at + token * weight.row_step + 1024)
-                s0 = multiply_add(x, read(at + t0 * weight.row_step, kind), s0)
-                s1 = multiply_add(x, read(at + t1 * weight.row_step, kind), s1)
-                s2 = multiply_add(x, read(at + t2 * weight.row_step, kind), s2)
-                s3 = multiply_add(x, read(at + t3 * weight.row_step, kind), s3)
-            for token, sums in ((t0, s0), (t1, s1), (t2, s2), (t3, s3)):
-                share.tile[token * LANES + row] = _finish_dot(sums, layer, hidden, first + token)
-
-
-@helper
 def multiply(
     layer: Layer, block: Block, share: Share, first: int, count: int, low: int, high: int
 ) -> None:
     """Fill panels `low` to `high` of the tile with the products for `count` tokens."""
     if block.by_dot:
-        _by_dots(layer, block, share, first, count)
+        by_dots(layer, block, share, first, count)
     else:
         _by_panels(layer, block, share, first, count, low, high)
 

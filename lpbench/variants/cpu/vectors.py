@@ -107,6 +107,15 @@ def lane(b: Builder, x: Value, index: Value) -> Value:
     return b.extract_element(x, index)
 
 
+@primitive(real(vector))
+def lane_sum(b: Builder, x: Value) -> Value:
+    half = LANES // 2
+    while half:
+        partners = ir.Constant(INTS, [i ^ half for i in range(LANES)])
+        x, half = b.fadd(x, b.shuffle_vector(x, x, partners)), half // 2
+    return b.extract_element(x, I32(0))
+
+
 @primitive(vector(array, integer))
 def load(b: Builder, data: Value, index: Value) -> Value:
     return b.load(b.bitcast(b.gep(data, [index]), FLOATS.as_pointer()), align=4)
