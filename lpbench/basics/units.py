@@ -59,7 +59,7 @@ def parse_count(value: object, least: int = 1) -> int:
 
 
 def parse_k(value: object) -> int:
-    if str(value).strip().lower() in ("all", "-1"):
+    if value == ALL or str(value).strip().lower() in ("all", "-1"):
         return ALL
     try:
         return parse_count(value, least=0)

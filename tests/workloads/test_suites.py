@@ -38,6 +38,7 @@ def read(text, encoding="utf-8"):
         {'"float16"': '"FP16"', '"bfloat16"': '"bf16"', '"all"': '"All"'},
         {'"7%"': '"7 %"', '"18GiB"': '"18 gib"'},
         {'"all"': "-1", "vocab = 500": 'Vocab = "500"', "[limits]": "[LIMITS]"},
+        {'"all"': "-1.0"},
         {"é/": "é\\\\"},
     ],
 )
