@@ -21,7 +21,7 @@ def main() -> None:
     hidden, token_ids = torch.randn(1, HIDDEN), torch.randint(VOCAB, (1,))
     for call in ("first", "second", "third"):
         start = time.perf_counter()
-        lpbench.prompt_logprobs(hidden, head, token_ids, 20, variant="fused")
+        lpbench.prompt_logprobs(hidden, head, token_ids, k=20, variant="fused")
         print(f"{call} call: {time.perf_counter() - start:.2f} s")
 
 
