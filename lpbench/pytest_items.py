@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 
+from .basics.devices import parse_device
 from .basics.errors import InputError
-from .engine.bench import Bench
-from .engine.gate import gate
+from .engine.bench.bench import Bench
+from .engine.bench.schedule import Task
+from .engine.commands.gate import gate
+from .engine.commands.run import run_suite
 from .engine.options import Observer, Options
-from .engine.running import run_suite
-from .engine.schedule import Task
 from .gating.judging import judge
 from .reporting import wording
 from .reporting.report import Report
 from .runs.baselines import DEFAULT_FOLDER, read_baselines
 from .runs.schema import Measurement
-from .workloads.specs import parse_device
 from .workloads.suite import read_suite
 
 

@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import pytest
 import torch
 
+from lpbench.measuring.parent.launcher import Launcher
 from tests.support import Repo
 
 
@@ -32,6 +34,48 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LPBENCH_CACHE", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Launchers by what they were started with, since each start imports torch again."""
+    running = {}
+    with contextlib.ExitStack() as stack:
+
+        def shared(server):
+            own_to_a_test = ("PYTEST_CURRENT_TEST", "LPBENCH_CACHE", "GITHUB_STEP_SUMMARY")
+            key = (
+                server,
+                frozenset(each for each in os.environ.items() if each[0] not in own_to_a_test),
+            )
+            if key not in running:
+                running[key] = stack.enter_context(contextlib.closing(Launcher(server)))
+            return running[key]
+
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def shared_servers(servers, monkeypatch):
+    """Commands that run in this process use them. Workers are still forked anew."""
+
+    def open_shared(server, stack):
+        return _Borrowed(servers(server), stack)
+
+    monkeypatch.setattr(Launcher, "open", open_shared)
+
+
+class _Borrowed:
+    """Ends its workers with the command, as closing a launcher would."""
+
+    def __init__(self, launcher, stack):
+        self.launcher, self.stack = launcher, stack
+        self.scratch, self.reap = launcher.scratch, launcher.reap
+
+    def fork(self, *request):
+        worker = self.launcher.fork(*request)
+        self.stack.callback(self.reap, worker, kill=True)
+        return worker
 
 
 @pytest.fixture

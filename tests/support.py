@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from lpbench.basics.devices import Device
 from lpbench.cli.main import main
 from lpbench.runs.schema import Measurement, Run
 from lpbench.runs.storage import write_run
@@ -27,13 +28,14 @@ def measured(variant="mine", case="a", ms=10.0, peak=100 * MIB, processes=12, **
     """Steady made-up timings: three samples in each process, within 0.2%."""
     places = [(p, r) for p in range(processes if ms else 0) for r in range(3)]
     defaults = {
-        **{"device": "cpu", "vocab": 500, "hidden": 16, "rows": 8, "k": 3, "dtype": "float32"},
+        **{"vocab": 500, "hidden": 16, "rows": 8, "k": 3, "dtype": "float32"},
         "status": "ok",
         "seconds": tuple(ms / 1000 * (1 + (p % 3 + r) / 2000) for p, r in places),
         "processes": tuple(p for p, _ in places),
         "rounds": tuple(r for _, r in places),
     }
-    return Measurement(case_id=case, variant=variant, peak_bytes=peak, **(defaults | fields))
+    device = Device(fields.pop("device", "cpu"))
+    return Measurement(case, variant, device, peak_bytes=peak, **(defaults | fields))
 
 
 def failed(status, variant="mine", case="a", **fields):

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from ..basics.devices import parse_device
 from ..basics.errors import InputError, located
 from ..basics.units import parse_bytes, parse_count, parse_dtype, parse_k
-from ..capacity.plans import FREE_SHARE, Plan
-from ..measuring.capacity_tasks import plan_for
-from ..measuring.messages import Device
+from ..capacity.planning import plans_for
+from ..capacity.plans import FREE_SHARE, Plan, Wishes
+from ..measuring.worker.hardware.survey import free_bytes_of
 from ..predicting.tracing import predict
 from ..variants.head import Head
 from ..workloads.cases import Case
 from ..workloads.presets import choose_shape
-from ..workloads.specs import parse_device
 from .shapes import case_of
 
 
@@ -76,11 +76,11 @@ def plan(
     name = parse_device(
         device or next(iter(devices or ()), "cuda" if torch.cuda.is_available() else "cpu")
     )
-    known = None if devices is None else tuple(Device(each, free) for each, free in devices.items())
     options = {"chunk_rows": chunk_rows, "block_elements": block_elements}
     given = {option: value for option, value in options.items() if value is not None}
     budget = None if memory is None else parse_bytes(memory)
-    best = plan_for(case, name, budget, share, variant, given, known)[0]
+    free = free_bytes_of(name) if devices is None and budget is None else (devices or {}).values()
+    best = plans_for(case, name, Wishes(budget, share, variant, given), list(free))[0]
     if given and not best.fits:
         warnings.warn(best.notes[-1], stacklevel=2)
     return best

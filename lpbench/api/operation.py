@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..basics.devices import CPU, CUDA, Device
 from ..basics.errors import InputError, unknown
 from ..basics.units import format_bytes, parse_bytes
 from ..variants import VARIANTS
@@ -73,7 +74,7 @@ def prompt_logprobs(
             raise ValueError(
                 "memory_budget plans built-in variants only; name one, or leave it out"
             )
-        device = "cpu" if hidden.is_cpu else "cuda"
+        device = CPU if hidden.is_cpu else CUDA
         given = tuple(options.items())
         variant, options = _planned(case, device, budget, variant, given, torch.get_num_threads())
     function = _function(variant or "fused", tuple(options))
@@ -117,7 +118,7 @@ def _own_bytes(hidden: Tensor, token_ids: Tensor, ignore_index: int | None) -> i
 @functools.lru_cache(maxsize=4096)
 def _planned(
     case: Case,
-    device: str,
+    device: Device,
     budget: int,
     variant: str | None,
     given: tuple[tuple[str, int], ...],

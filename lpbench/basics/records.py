@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .devices import Device
 from .errors import InputError
 from .units import parse_choice
 
@@ -87,6 +88,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if dataclasses.is_dataclass(kind):
         return _record_decoder(kind)
     simple: dict[Any, Callable[[Any], Any]] = {float: _number, int: _whole, str: _text}
+    simple[Device] = lambda value: Device(_text(value))
     return simple.get(kind) or functools.partial(expect, kind)
 
 

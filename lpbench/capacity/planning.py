@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..basics.devices import Device
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, format_limit, parse_choice
 from ..variants import VARIANTS
 from ..variants.contract import require_positive
 from ..variants.scoring import BLOCK_ELEMENTS, CHUNK_ROWS
 from ..workloads.cases import Case
-from .plans import Plan
+from .plans import Plan, Wishes
 from .search import largest
 from .sizing import peak_bytes, unseen_bytes
 
@@ -22,7 +23,7 @@ CHUNK_SHARE = 7 / 8  # of the largest chunk, if giving up the rest lets blocks g
 @dataclass(frozen=True)
 class _Sizer:
     case: Case
-    device: str
+    device: Device
     variant: str
     budget: int
 
@@ -64,7 +65,32 @@ def option_names(variant: str) -> list[str]:
     return list(VARIANTS[variant].__kwdefaults__ or ())
 
 
-def share_of_free(free_bytes: Sequence[int | None], share: float) -> tuple[int | None, str]:
+def plans_for(
+    case: Case, device: Device, wishes: Wishes, free_bytes: Sequence[int | None]
+) -> list[Plan]:
+    """Without a budget, within a share of `free_bytes`, which has an entry for each device."""
+    budget, notes = wishes.budget_bytes, []
+    if budget is None:
+        budget, origin = _share_of_free(free_bytes, wishes.share)
+        notes.append(origin)
+    plans = candidates(case, device, budget, wishes.variant, wishes.options)
+    return [dataclasses.replace(plan, notes=(*notes, *plan.notes)) for plan in plans]
+
+
+def with_smaller_chunks(
+    plans: list[Plan], case: Case, device: Device, wishes: Wishes, free_bytes: Sequence[int | None]
+) -> list[Plan]:
+    """More plans for tuning to try, since a smaller chunk can suit a cache better."""
+    found = list(plans)
+    for plan in () if "chunk_rows" in wishes.options else plans:
+        if (smaller := plan.options.get("chunk_rows", 0) // 4) >= FLOOR_ROWS:
+            options = wishes.options | {"chunk_rows": smaller}
+            narrowed = dataclasses.replace(wishes, variant=plan.variant, options=options)
+            found += plans_for(case, device, narrowed, free_bytes)
+    return found
+
+
+def _share_of_free(free_bytes: Sequence[int | None], share: float) -> tuple[int | None, str]:
     """A budget and where it came from. The smallest device decides: scratch is not shared."""
     if not free_bytes or None in free_bytes:
         return None, "free memory could not be detected, so the defaults are kept; give a budget"
@@ -75,7 +101,7 @@ def share_of_free(free_bytes: Sequence[int | None], share: float) -> tuple[int |
 
 
 def candidates(
-    case: Case, device: str, budget: int | None, variant: str | None, given: dict[str, int]
+    case: Case, device: Device, budget: int | None, variant: str | None, given: dict[str, int]
 ) -> list[Plan]:
     """A plan for each variant worth trying, the preferred first. Options in `given` are kept."""
     names = ["row_capped"] if given else ["fused", "row_capped"]
@@ -90,7 +116,7 @@ def candidates(
 
 
 def most_rows(
-    case: Case, device: str, budget: int, variant: str | None, given: dict[str, int]
+    case: Case, device: Device, budget: int, variant: str | None, given: dict[str, int]
 ) -> int:
     """How many rows, up to the case's, some plan would fit."""
 
@@ -103,7 +129,7 @@ def most_rows(
 
 
 def _plan_variant(
-    case: Case, device: str, budget: int | None, name: str, given: dict[str, int]
+    case: Case, device: Device, budget: int | None, name: str, given: dict[str, int]
 ) -> Plan:
     if budget is None:
         defaults = {"chunk_rows": CHUNK_ROWS, "block_elements": BLOCK_ELEMENTS}

@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from ..basics.devices import Device
 from ..predicting import cpu_rules, cuda_rules
 from ..predicting.cases import predict_case
 from ..predicting.tracing import predict
@@ -17,22 +18,21 @@ from ..workloads.inputs import generate_inputs
 from ..workloads.specs import VariantSpec
 
 
-def peak_bytes(case: Case, device: str, variant: str, options: dict[str, int]) -> int:
-    """`device` is "cpu" or "cuda"."""
+def peak_bytes(case: Case, device: Device, variant: str, options: dict[str, int]) -> int:
     if variant == "row_capped":
         return _row_capped(case, device, **options)
     spec = VariantSpec(variant, variant, options=options)
     return predict_case(Loaded(spec, VARIANTS[variant]), case, device).peak_bytes
 
 
-def unseen_bytes(case: Case, device: str, variant: str) -> int:
+def unseen_bytes(case: Case, device: Device, variant: str) -> int:
     """Memory that a budget must leave room for, although no peak counts it."""
-    uses_topk = device == "cpu" and case.k != 0 and variant != "fused"
+    uses_topk = device.is_cpu and case.k != 0 and variant != "fused"
     return cpu_rules.topk_heap_bytes(case.vocab) if uses_topk else 0
 
 
 def _row_capped(
-    case: Case, device: str, chunk_rows: int = CHUNK_ROWS, block_elements: int = BLOCK_ELEMENTS
+    case: Case, device: Device, chunk_rows: int = CHUNK_ROWS, block_elements: int = BLOCK_ELEMENTS
 ) -> int:
     """Its blocks are independent, so each size is traced once, and not once for every block.
 
@@ -53,17 +53,17 @@ def _sizes(count: int, step: int) -> set[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _projection(case: Case, device: str, _threads: int) -> tuple[int, int]:
+def _projection(case: Case, device: Device, _threads: int) -> tuple[int, int]:
     """Its peak, and the logits that it leaves."""
     inputs = generate_inputs(case, "meta")
     found = predict(functools.partial(inputs.head.logits, inputs.hidden), device)
-    granule = (cuda_rules if device == "cuda" else cpu_rules).GRANULE_BYTES
+    granule = (cpu_rules if device.is_cpu else cuda_rules).GRANULE_BYTES
     held = case.rows * (case.vocab + case.padding) * inputs.hidden.element_size()
     return found.peak_bytes, held + -held % granule
 
 
 @functools.lru_cache(maxsize=4096)
-def _scoring(case: Case, device: str) -> int:
+def _scoring(case: Case, device: Device) -> int:
     inputs = generate_inputs(case, "meta")
     logits = inputs.head.logits(inputs.hidden)
     return predict(functools.partial(score, logits, inputs.token_ids, case.top), device).peak_bytes

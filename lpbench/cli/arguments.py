@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..basics import units
+from ..basics.devices import parse_device
 from ..basics.errors import InputError
 from ..engine.options import Options
 from ..runs.schema import METRICS, Shard
-from ..workloads.specs import parse_device
 from ..workloads.suite import Suite, find_suite, read_suite
 
 T = TypeVar("T")

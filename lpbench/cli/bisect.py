@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..engine.bisection import bisect
+from ..engine.commands.bisect import bisect
 from ..reporting.wording import holder_line
 from . import arguments as shared
 from .console import print_json, show

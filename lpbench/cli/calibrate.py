@@ -3,7 +3,7 @@
 import argparse
 
 from ..basics.units import format_limit, parse_count, parse_percent
-from ..engine.calibration import Calibration, calibrate
+from ..engine.commands.calibrate import Calibration, calibrate
 from . import arguments as shared
 from .console import print_json, show
 from .progress import progress

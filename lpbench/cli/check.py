@@ -2,12 +2,13 @@
 
 import argparse
 
+from ..basics.devices import PREDICTED, parse_device
 from ..basics.errors import InputError
 from ..basics.units import ITEM_BYTES, parse_dtype
-from ..engine.single import EdgeResult, check_edges, list_devices, lone_side
+from ..engine.bench.places import crew_here
+from ..engine.commands.check import EdgeResult, check_edges
+from ..engine.commands.devices import list_devices
 from ..reporting.text import columns
-from ..runs.schema import PREDICTED
-from ..workloads.specs import parse_device
 from . import arguments as shared
 from . import naming
 from .console import print_json, show
@@ -28,17 +29,15 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError(
             "a prediction or a floor has no output to check; name a real device and variant"
         )
-    with lone_side(arguments.timeout) as side, progress() as observer:
+    with crew_here(arguments.timeout) as crew, progress() as observer:
         devices = [
-            each.name
-            for each in list_devices(side, tuple(arguments.device))
-            if spec.runs_on(each.name)
+            each.name for each in list_devices(crew, *arguments.device) if spec.runs_on(each.name)
         ]
         if not devices:
             raise InputError(
                 f"{spec.name} runs only on {', '.join(spec.devices)}, which is not here"
             )
-        results = check_edges(side, spec, dtypes, devices, observer)
+        results = check_edges(crew, spec, dtypes, devices, observer)
     failed = [each for each in results if each.status not in ("ok", "advice")]
     if arguments.json:
         print_json(

@@ -2,9 +2,10 @@
 
 import argparse
 
+from ..basics.devices import PREDICTED
 from ..basics.units import format_bytes
-from ..engine.single import list_devices, lone_side
-from ..runs.schema import PREDICTED
+from ..engine.bench.places import crew_here
+from ..engine.commands.devices import list_devices
 from .console import print_json, show
 
 
@@ -13,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with lone_side() as side:
-        devices = list_devices(side)
+    with crew_here() as crew:
+        devices = list_devices(crew)
     if arguments.json:
         print_json({"devices": devices})
         return 0

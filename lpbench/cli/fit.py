@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 
+from ..basics.devices import PREDICTED, parse_device
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, parse_count
 from ..capacity.search import Fit
-from ..engine.single import fit_rows, list_devices, lone_side, probe_rows
-from ..measuring.messages import Job
-from ..runs.schema import PREDICTED
-from ..workloads.specs import parse_device
+from ..engine.bench.places import crew_here
+from ..engine.commands.devices import list_devices
+from ..engine.commands.fit import fit_exactly, fit_rows
+from ..measuring.protocol import Job
 from . import arguments as shared
 from . import naming
 from .console import print_json, show
@@ -40,18 +41,16 @@ def main(arguments: argparse.Namespace) -> int:
     spec, limit = naming.variant_of(arguments), arguments.memory_limit
     if arguments.device == PREDICTED and limit is None:
         raise InputError(f"{PREDICTED} has no memory of its own; give --memory-limit, such as 18GB")
-    with lone_side(arguments.timeout, limit) as side, progress() as observer:
-        devices = list_devices(side, (arguments.device,) if arguments.device else ())
-        device = min(devices, key=lambda each: (each.name == "cpu", each.free_bytes or 0))
-        side.call("probing:load", type(None), spec=spec)
+    with crew_here(arguments.timeout, limit) as crew, progress() as observer:
+        devices = list_devices(crew, arguments.device)
+        device = min(devices, key=lambda each: (each.name.is_cpu, each.free_bytes or 0))
         job = Job(case, spec, device.name)
         if arguments.rows:
-            probe = probe_rows(side, job, arguments.rows)
-            found = Fit(probe.rows * probe.fits, None if probe.fits else probe.rows, (probe,))
+            found = fit_exactly(crew, job)
         else:
             room = limit or (device.free_bytes and max(1, device.free_bytes - case.input_bytes))
-            found = fit_rows(side, job, room, arguments.probes, observer)
-    predicted = device.name == PREDICTED
+            found = fit_rows(crew, job, room, arguments.probes, observer)
+    predicted = device.name.is_predicted
     if arguments.json:
         about = {"variant": spec.name, "device": device.name, "memory_limit_bytes": limit}
         print_json(dataclasses.asdict(found) | about | {"predicted": predicted, "pass": "forward"})

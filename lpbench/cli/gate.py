@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from ..basics.errors import InputError
-from ..engine.gate import gate
+from ..engine.commands.gate import gate
 from ..runs.baselines import DEFAULT_FOLDER, accept_command
 from . import arguments as shared
 from .console import say

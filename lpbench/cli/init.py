@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..basics.errors import InputError
 from ..basics.files import write_atomically
-from ..engine.bench import tree_around
+from ..engine.bench.places import tree_around
 from ..workloads.suite import DEFAULT_FILE
 from .console import print_json, show
 

@@ -2,12 +2,13 @@
 
 import argparse
 
+from ..basics.devices import PREDICTED, parse_device
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, format_limit, parse_bytes, parse_percent
-from ..capacity.plans import FREE_SHARE
-from ..engine.single import fastest, list_devices, lone_side, plan_case
-from ..runs.schema import PREDICTED
-from ..workloads.specs import parse_device
+from ..capacity.plans import FREE_SHARE, Wishes
+from ..engine.bench.places import crew_here
+from ..engine.commands.devices import list_devices
+from ..engine.commands.plan import plan_case
 from . import naming
 from .arguments import typed
 from .console import print_json, show
@@ -40,21 +41,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError("--share must be above 0% and at most 100%")
     if arguments.tune and arguments.device == PREDICTED:
         raise InputError(f"--tune times real calls, which {PREDICTED} cannot make; leave it out")
-    with lone_side() as side, progress() as observer:
-        real = list_devices(side, (arguments.device,) if arguments.device else ())[-1].name
-        device = arguments.device or real.partition(":")[0]
-        wishes = {
-            "share": arguments.share,
-            "variant": arguments.variant,
-            "given": given,
-            "tuning": arguments.tune,
-        }
-        plans = plan_case(side, case, device, arguments.memory, **wishes)
-        plan = (
-            fastest(side, case, real, plans, observer)
-            if arguments.tune and plans[0].fits
-            else plans[0]
-        )
+    with crew_here() as crew, progress() as observer:
+        real = list_devices(crew, arguments.device)[-1].name
+        device, tune_on = arguments.device or real.kind, real if arguments.tune else None
+        wishes = Wishes(arguments.memory, arguments.share, arguments.variant, given)
+        plan = plan_case(crew, case, device, wishes, tune_on, observer)
     if arguments.json:
         print_json(vars(plan) | {"device": device, "predicted": True, "pass": "forward"})
     else:

@@ -1,14 +1,15 @@
 """`lpbench predict`."""
 
 import argparse
-import dataclasses
 
+from ..basics.devices import PREDICTED
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, format_change
-from ..engine.single import list_devices, lone_side
-from ..measuring.messages import Inspection, Job
+from ..engine.bench.places import crew_here
+from ..engine.commands.devices import list_devices
+from ..engine.commands.predict import measure_on, predict
+from ..measuring.protocol import Job
 from ..reporting.wording import holder_line
-from ..runs.schema import PREDICTED
 from . import naming
 from .console import print_json, show
 
@@ -29,16 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     job = Job(naming.case_of(arguments, arguments.rows), naming.variant_of(arguments), PREDICTED)
-    measured = None
-    with lone_side() as side:
-        cards = [device.name for device in list_devices(side)[1:]] if arguments.verify else []
+    with crew_here() as crew:
+        cards = [device.name for device in list_devices(crew)[1:]] if arguments.verify else []
         if arguments.verify and not cards:
             raise InputError("--verify needs a CUDA device, and none was found; leave it out")
-        side.call("probing:load", type(None), spec=job.variant)
-        found = side.call("inspecting:predict", Inspection, job=job)
-        if cards:
-            on_card = dataclasses.replace(job, device=cards[0])
-            measured = side.call("inspecting:measure_peak", Inspection, job=on_card).peak_bytes
+        found = predict(crew, job)
+        measured = measure_on(cards[0], crew, job) if cards else None
     peak = found.peak_bytes or 0
     agrees = measured is None or abs(peak - measured) <= max(
         VERIFY_SHARE * measured, VERIFY_FLOOR_BYTES

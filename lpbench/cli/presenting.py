@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ..basics.errors import InputError
-from ..engine.output import Output, default_path
+from ..engine.bench.output import Output, default_path
 from ..reporting import markdown, text
 from ..reporting.report import Report
 from ..workloads.suite import Suite

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from ..basics.units import parse_count
-from ..engine.running import run_suite
+from ..engine.commands.run import run_suite
 from ..gating.judging import judge
 from ..reporting.report import Report
 from ..runs.schema import FORMAT

@@ -1,1 +1,1 @@
-"""The rounds of a run or a gate, git revisions, calibration and bisection."""
+"""The parent's side of every command that needs workers. No torch here."""

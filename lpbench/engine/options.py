@@ -3,13 +3,14 @@
 import shlex
 from dataclasses import dataclass
 
-from ..measuring.messages import DEFAULT_TIMEOUT_SECONDS
+from ..basics.devices import Device
+from ..measuring.protocol import DEFAULT_TIMEOUT_SECONDS
 from ..runs.schema import Measurement, Shard
 
 
 @dataclass(frozen=True)
 class Options:
-    devices: tuple[str, ...] = ()
+    devices: tuple[Device, ...] = ()
     only: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ("latency", "memory")  # outputs are always checked
     memory_limit_bytes: int | None = None

@@ -72,7 +72,7 @@ def _coverage(old: Measurement | None, new: Measurement) -> Finding:
     if new.status == "skipped":
         verdict: Change = "regressed" if had else "not_comparable"
         return finding(new, "coverage", verdict, f"skipped: {new.reason}")
-    if old and old.status == "ok" and new.is_scored_only and not old.is_scored_only:
+    if old and old.status == "ok" and new.scored_only and not old.scored_only:
         return finding(new, "coverage", "regressed", "the base gave the top k, and this does not")
     if had:
         return finding(new, "coverage", "unchanged")
@@ -83,7 +83,7 @@ def _coverage(old: Measurement | None, new: Measurement) -> Finding:
 
 def _lost(old: Measurement, base: Run, run: Run) -> Finding:
     cards = [each.environment.get("gpus") or "none" for each in (base, run)]
-    if old.device.startswith("cuda:") and cards[0] != cards[1]:
+    if old.device.is_card and cards[0] != cards[1]:
         return finding(old, "coverage", "not_comparable", "gpus was {}, is {}".format(*cards))
     message = "the base has it and this run does not; restore it, or waive its coverage"
     return finding(old, "coverage", "regressed", message)
@@ -119,7 +119,7 @@ def _out_of_memory(old: Measurement | None, new: Measurement, obstacle: str) -> 
         verdict: Change = "not_comparable" if obstacle else "unchanged"
         return finding(new, "memory", verdict, obstacle or "out of memory on both sides")
     fitted = old is not None and (old.status == "ok" or old.peak_bytes is not None)
-    on_another_card = new.device != "cpu" and "gpus was" in obstacle
+    on_another_card = not new.device.is_cpu and "gpus was" in obstacle
     if (fitted and not on_another_card) or new.limits.peak_bytes is not None:
         return finding(new, "memory", "regressed", f"now out of memory: {new.reason}")
     return None

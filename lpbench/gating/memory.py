@@ -54,7 +54,7 @@ def blind_spots(run: Run) -> list[str]:
         metered = (each.peak_bytes or 0) + (each.peak_traced_bytes or 0)
         return (each.peak_rss_bytes or 0) > 2 * metered + UNMETERED_BYTES
 
-    names = {m.variant: 0 for m in run.measurements if m.device == "cpu" and is_unmetered(m)}
+    names = {m.variant: 0 for m in run.measurements if m.device.is_cpu and is_unmetered(m)}
     return [
         f"most of {name}'s memory is native or allocated in threads of its own, so its peak is "
         "understated; only the resident peak of a paired gate sees it"

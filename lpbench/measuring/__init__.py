@@ -1,1 +1,1 @@
-"""Worker processes, clocks, memory meters and devices."""
+"""The two sides of the process boundary, and what crosses it."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..basics.devices import CUDA, Device
 from ..basics.errors import InputError
 from ..runs.schema import Holder
 from . import cpu_rules, cuda_rules
@@ -39,16 +40,16 @@ class Prediction(Account):
     assumed: tuple[str, ...]  # operators and kernels with no rule, taken to have no scratch
 
 
-def predict(call: Callable[[], Any], device: str = "cuda", scratch: bool = True) -> Prediction:
-    """The peak of `call` on "cuda" or "cpu". Without `scratch`, only tensors count."""
-    table = cuda_rules if device == "cuda" else cpu_rules
+def predict(call: Callable[[], Any], device: Device = CUDA, scratch: bool = True) -> Prediction:
+    """The peak of `call`. Without `scratch`, only tensors count."""
+    table = cpu_rules if device.is_cpu else cuda_rules
     tracer = _Tracer(table.RULES if scratch else {}, table.GRANULE_BYTES)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # it hides what composites are made of
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if device == "cuda":
+        if not device.is_cpu:
             stack.enter_context(AsOnCuda())
             stack.enter_context(skipping_triton(tracer.assumed.add))
         stack.enter_context(tracer)

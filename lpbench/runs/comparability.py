@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..basics.files import text_digest
-from .schema import PREDICTED, Measurement
+from .schema import Measurement
 
 Environment = dict[str, Any]
 
@@ -26,7 +26,7 @@ def difference(metric: str, subject: Measurement, old: Environment, new: Environ
     found = []
     for name in _dependencies(metric, subject):
         before, after = old.get(name), new.get(name)
-        if name == "torch" and metric == "memory" and not subject.device.startswith("cuda:"):
+        if name == "torch" and metric == "memory" and not subject.device.is_card:
             # Whether a build has CUDA does not change what it allocates without a card.
             before, after = (str(version).partition("+")[0] for version in (before, after))
         if before != after:
@@ -35,11 +35,11 @@ def difference(metric: str, subject: Measurement, old: Environment, new: Environ
 
 
 def _dependencies(metric: str, subject: Measurement) -> tuple[str, ...]:
-    if subject.device == PREDICTED:
+    if subject.predicted:
         return ("torch", "prediction_rules")
     if metric == "latency":
         return (*_MACHINE, "threads", "torch", "settings")
-    if subject.device != "cpu":
+    if subject.device.is_card:
         return ("gpus", "torch", "allocator")
     # oneDNN serves half precision, and its scratch follows the instruction set.
     half = ("isa",) if subject.dtype != "float32" else ()

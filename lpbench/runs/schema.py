@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+from ..basics.devices import Device
 from ..basics.units import format_k
 
 FORMAT = 1
-PREDICTED = "cuda-predicted"
-SCORED_ONLY = "scored token only"
 METRICS = ("latency", "memory", "output", "coverage")
 
 Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
@@ -56,7 +55,7 @@ class Subject:
 
     case_id: str
     variant: str
-    device: str
+    device: Device
     vocab: int
     hidden: int
     rows: int
@@ -73,7 +72,7 @@ class Subject:
 
     @property
     def predicted(self) -> bool:
-        return self.device == PREDICTED
+        return self.device.is_predicted
 
     @property
     def shape_id(self) -> str:
@@ -103,6 +102,7 @@ class Measurement(Subject):
     warmup_seconds: tuple[float, ...] = ()
     discarded: int = 0  # samples taken while the card was throttled
     check: str = ""  # how the output matched
+    scored_only: bool = False  # top tokens were asked for, and it declares that it gives none
     options: dict[str, Any] = field(default_factory=dict)
     declared: dict[str, Any] = field(default_factory=dict)
     limits: Limits = Limits()
@@ -119,11 +119,6 @@ class Measurement(Subject):
         """A bare projection, timed for scale. It has no outputs to check."""
         return self.declared.get("outputs") == []
 
-    @property
-    def is_scored_only(self) -> bool:
-        """Top tokens were asked for, and the variant declares that it gives none."""
-        return SCORED_ONLY in self.check
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -136,7 +131,7 @@ class Selection:
     def admits(self, subject: Subject) -> bool:
         return (
             (not self.only or subject.matches(self.only))
-            and (not self.devices or is_among(subject.device, self.devices))
+            and (not self.devices or subject.device.is_among(self.devices))
             and subject.case_id not in self.other_shards
         )
 
@@ -182,8 +177,3 @@ class Run:
 
     def is_paired_with(self, other: "Run") -> bool:
         return bool(self.pair) and self.pair == other.pair and self.side != other.side
-
-
-def is_among(device: str, names: Iterable[str]) -> bool:
-    """The name "cuda" stands for every card."""
-    return any(name in (device, device.partition(":")[0]) for name in names)

@@ -113,6 +113,8 @@ def _measurement(entry: Any, accounts: bool) -> Measurement:
     for name, parse in (("k", parse_k), ("dtype", parse_dtype)):
         if name in entry:
             entry[name] = parse(entry[name])
+    # Release 36fba89 recorded this only in words.
+    entry.setdefault("scored_only", str(entry.get("check")).endswith("scored token only"))
     found = decode(Measurement, entry)
     if found.seconds and min(found.seconds) <= 0:
         raise InputError("seconds: every sample must be above zero")

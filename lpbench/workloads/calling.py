@@ -1,11 +1,14 @@
 """Calling a variant the way that it declares."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..basics.devices import Device
 from ..variants.head import Head
+from .cases import Case
 from .inputs import Inputs
 from .specs import VariantSpec
 
@@ -31,3 +34,10 @@ class Loaded:
             bias = None if bias is None else bias.clone()
         head = self.head_type(weight, bias, head.vocab, head.softcap, head.scale)
         return partial(self.function, hidden, head, token_ids, k, **self.spec.options)
+
+    def route(self, case: Case, device: Device) -> dict[str, str]:
+        if device.is_cpu or not self.spec.is_built_in:
+            return {}
+        route = getattr(sys.modules[self.function.__module__], "route", None)
+        kind = "meta" if device.is_predicted else "cuda"
+        return {"route": route(kind, case.vocab, case.top)} if route else {}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..basics.devices import Device
 from ..basics.errors import InputError
 from ..basics.units import ALL, ITEM_BYTES, format_k
 from ..runs.schema import Subject
@@ -59,7 +60,7 @@ class Case:
     def output_bytes(self) -> int:
         return self.rows * (8 * (self.top + 1) + 8)
 
-    def subject_fields(self, variant: str, device: str) -> dict[str, Any]:
+    def subject_fields(self, variant: str, device: Device) -> dict[str, Any]:
         shape = self.vocab, self.hidden, self.rows, self.k, self.dtype
         return Subject(self.id, variant, device, *shape).subject_fields()
 

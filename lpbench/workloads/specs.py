@@ -1,15 +1,14 @@
 """How a suite names a variant, and what it declares about it."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..basics.devices import Device, parse_device
 from ..basics.errors import InputError
 from ..basics.records import encode, expect
 from ..basics.units import parse_choice, parse_dtype
-from ..runs.schema import PREDICTED, is_among
 from .policy import parse_limits
 from .tables import Table, each, parse_flag, parse_path, parse_text
 
@@ -45,16 +44,8 @@ class VariantSpec:
         values = {name: getattr(self, name) for name in _DECLARATIONS}
         return {n: encode(v) for n, v in values.items() if v != getattr(VariantSpec, n)}
 
-    def runs_on(self, device: str) -> bool:
-        names = (device, "cuda") if device == PREDICTED else (device,)
-        return not self.devices or any(is_among(name, self.devices) for name in names)
-
-
-def parse_device(value: object) -> str:
-    name = str(value).strip().lower()
-    if re.fullmatch(r"cuda:\d+", name):
-        return name
-    return parse_choice("device", value, ("cpu", "cuda", PREDICTED))
+    def runs_on(self, device: Device) -> bool:
+        return not self.devices or device.is_among(self.devices) or device.kind in self.devices
 
 
 def parse_variant(name: str, value: object, folder: Path) -> VariantSpec:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..basics.devices import Device, parse_device
 from ..basics.errors import InputError, located, unknown
 from ..basics.files import read_text, text_digest
 from ..basics.records import expect
@@ -13,7 +14,7 @@ from ..runs.schema import Limits, Waiver
 from .cases import Case
 from .grids import Grid, Source, parse_grid
 from .policy import parse_limits, parse_waiver
-from .specs import BUILT_IN, VariantSpec, parse_device, parse_variant
+from .specs import BUILT_IN, VariantSpec, parse_variant
 from .tables import Table, each, numbered
 
 DEFAULT_FILE = "lpbench.toml"
@@ -35,7 +36,7 @@ class Suite:
     variants: dict[str, VariantSpec]
     grids: tuple[Grid, ...]
     threads: int | None  # torch's default if None
-    devices: tuple[str, ...]  # every available one if empty
+    devices: tuple[Device, ...]  # every available one if empty
     processes: int  # that a plain run times in
     budget_seconds: float | None
     limits: dict[str, Any]

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from lpbench import assert_equivalent, plan, prompt_logprobs
+from lpbench.basics.devices import CPU, CUDA
 from lpbench.capacity.search import Probe, largest, search
 from lpbench.capacity.sizing import peak_bytes
-from lpbench.measuring.profiling import profile_call
+from lpbench.measuring.worker.meters.profiling import profile_call
 from lpbench.predicting.cases import predict_case
+from lpbench.predicting.cpu_rules import uses_onednn
 from lpbench.variants import VARIANTS
 from lpbench.workloads.calling import Loaded
 from lpbench.workloads.cases import Case
@@ -23,24 +25,24 @@ QWEN = partial(plan, "qwen2.5-1.5b", dtype="float16", variant="row_capped", devi
 
 def planned_call(seed):
     chance = random.Random(seed)
-    while True:
-        vocab = chance.randint(5_000, 50_000)
-        k = chance.choice([0, 1, 20, 1000, 4000, -1])
-        dtype = chance.choice(["float32"] * 4 + ["float16", "bfloat16"])
-        rows = chance.randint(1, 24 if k == -1 else 200)
-        case = Case(
-            vocab, 8, rows, k, dtype, chance.random() < 0.2, chance.choice([0, 0, 64]), seed=seed
-        )
-        budget = int(16 * MIB * 2 ** chance.uniform(0, 1.5))
-        variant = chance.choice([None, "row_capped", "row_capped", "row_capped", "chunked"])
-        inputs = generate_inputs(case, "cpu")
-        chosen = plan(inputs.head, rows=rows, k=k, memory=budget, variant=variant)
-        if chosen.fits:
-            return case, inputs, budget, variant, chosen
+    vocab = chance.randint(5_000, 50_000)
+    k = chance.choice([0, 1, 20, 1000, 4000, -1])
+    dtype = chance.choice(["float32"] * 4 + ["float16", "bfloat16"])
+    rows = chance.randint(1, 24 if k == -1 else 200)
+    case = Case(
+        vocab, 8, rows, k, dtype, chance.random() < 0.2, chance.choice([0, 0, 64]), seed=seed
+    )
+    budget = int(16 * MIB * 2 ** chance.uniform(-1.5, 1.5))
+    variant = chance.choice([None, "row_capped", "row_capped", "row_capped", "chunked"])
+    inputs = generate_inputs(case, "cpu")
+    chosen = plan(inputs.head, rows=rows, k=k, memory=budget, variant=variant)
+    return case, inputs, budget, variant, chosen
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_a_planned_call_stays_within_its_budget_and_wastes_little(seed):
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 200))]
+)
+def test_a_plan_fits_and_wastes_little_or_is_refused_rightly(seed):
     case, inputs, budget, variant, chosen = planned_call(seed)
     given = inputs.hidden, inputs.head, inputs.token_ids
     unseen = 16 * case.vocab * torch.get_num_threads() * (case.k != 0 and chosen.variant != "fused")
@@ -51,21 +53,28 @@ def test_a_planned_call_stays_within_its_budget_and_wastes_little(seed):
         )
         return result, account.peak_bytes + unseen
 
+    # Where oneDNN serves half precision its scratch is only an allowance, which may be generous.
+    is_exact = case.dtype == "float32" or not uses_onednn(inputs.hidden.dtype)
+    if not chosen.fits:
+        with pytest.raises(ValueError, match="do not fit"):
+            measure(variant=variant, memory_budget=budget)
+        assert chosen.options.get("chunk_rows", 1) <= 16
+        assert measure(variant=chosen.variant, **chosen.options)[1] > budget or not is_exact
+        return
     result, peak = measure(variant=variant, memory_budget=budget)
     assert peak <= budget
     _, logprobs, ranks = prompt_logprobs(*given, k=case.k, variant="naive")
     assert torch.equal(result.ranks, ranks)
     torch.testing.assert_close(result.logprobs, logprobs, atol=1e-4, rtol=0)
     larger = math.floor(chosen.options.get("chunk_rows", case.rows) / 0.8) + 1
-    # Where oneDNN serves half precision its scratch is only an allowance, which may be generous.
-    if larger <= case.rows and case.dtype == "float32":
+    if larger <= case.rows and is_exact:
         assert (
             measure(variant=chosen.variant, **(chosen.options | {"chunk_rows": larger}))[1] > budget
         )
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", [CPU, CUDA])
 def test_the_planners_shortcut_equals_the_trace_of_the_whole_call(seed, device):
     chance = random.Random(seed)
     case = Case(
@@ -175,6 +184,7 @@ def test_fit_on_a_predicted_card_is_exact():
     assert found["predicted"]
 
 
+@pytest.mark.slow
 def test_tuning_times_the_candidates_that_fit():
     words = (
         "plan --vocab 20000 --hidden 16 --rows 100 --k 5 --memory 16MiB --device cpu --tune --json"

@@ -189,6 +189,7 @@ def test_three_shards_merged_give_what_one_run_gives(repo):
     assert sorted(map(repr, merged.json["findings"])) == sorted(map(repr, whole.json["findings"]))
 
 
+@pytest.mark.slow
 def test_calibration_finds_a_planted_slowdown():
     write("kernels.py", variant_source("time.sleep(0.02)"))
     write("lpbench.toml", suite_text(MINE) + '[limits]\nlatency = "30%"')

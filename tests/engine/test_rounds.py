@@ -2,12 +2,14 @@
 
 import random
 
-from lpbench.engine.bisection import narrow
+from lpbench.basics.devices import CPU
+from lpbench.engine.bench.record import Record
+from lpbench.engine.bench.schedule import Task, cases_of_other_shards, estimate_cost
+from lpbench.engine.bench.side import Side
+from lpbench.engine.commands.bisect import narrow
 from lpbench.engine.options import Observer
-from lpbench.engine.schedule import Task, cases_of_other_shards, estimate_cost
-from lpbench.engine.side import Side
-from lpbench.engine.timing import Pace, time_paired
-from lpbench.measuring.messages import Sample
+from lpbench.engine.passes.timing import Pace, time_paired
+from lpbench.measuring.protocol import Sample
 from lpbench.runs.schema import Limits, Shard
 from lpbench.workloads.cases import Case
 from lpbench.workloads.specs import VariantSpec
@@ -15,29 +17,34 @@ from lpbench.workloads.specs import VariantSpec
 
 def task(rows, k=0):
     case = Case(1000, 8, rows, k)
-    return Task(**case.subject_fields("v", "cpu"), case=case, limits=Limits())
+    return Task(**case.subject_fields("v", CPU), case=case, limits=Limits())
 
 
 def timed(durations, tasks, budget):
     calls = []
 
     class Scripted(Side):
-        def call(self, name, returns, role, job, slowdown):
+        timers = property(lambda self: self)
+
+        def ask(self, task, job, slowdown):
             calls.append((self.is_base, durations(self.is_base, job.case.rows)))
             return calls[-1][1]
 
+        def stop(self):
+            pass
+
     base, new = (
-        Scripted(None, None, {"v": VariantSpec("v", "v")}, Observer(), is_base)
+        Scripted(None, None, {"v": VariantSpec("v", "v")}, Record(Observer()), is_base)
         for is_base in (True, False)
     )
     for side in (base, new):
         for each in tasks:
-            side.record(each, status="ok")
+            side.record.add(side.measurement(each, status="ok"))
     pace = Pace(
         Observer(), lambda: None, 0, budget, lambda: sum(sample.seconds for _, sample in calls)
     )
     time_paired(tasks, base, new, len(tasks), pace)
-    return list(new.measurements.values()), [is_base for is_base, _ in calls], pace.elapsed()
+    return [new.record[each] for each in tasks], [is_base for is_base, _ in calls], pace.elapsed()
 
 
 def test_only_undecided_cases_get_more_processes_and_only_within_the_budget():

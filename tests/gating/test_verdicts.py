@@ -2,8 +2,9 @@ import dataclasses
 
 import pytest
 
+from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
-from lpbench.runs.schema import PREDICTED, Holder, Limits, Selection, Waiver
+from lpbench.runs.schema import Holder, Limits, Selection, Waiver
 from tests.support import MACHINE, MIB, failed, measured, pair_of, run_of
 
 
@@ -115,14 +116,17 @@ def test_a_prediction_is_never_compared_with_a_measurement():
     assert (verdicts(verdict)["memory"], verdict.exit_code) == ("not_comparable", 3)
 
 
-def test_what_cannot_be_judged_never_passes():
+def test_a_run_of_which_nothing_could_be_judged_exits_3():
     disturbed = measured(ms=0, discarded=30)
     assert verdicts(paired(disturbed, disturbed))["latency"] == "inconclusive"
     assert paired(disturbed, disturbed).exit_code == 3
     assert judge(None, run_of()).exit_code == 3
     assert paired(measured(), measured(), complete=False).exit_code == 3
     assert paired(failed("crashed"), measured()).exit_code == 3
-    both = [measured(), dataclasses.replace(disturbed, case_id="b")]
+
+
+def test_one_inconclusive_case_beside_a_decided_one_exits_3_only_when_strict():
+    both = [measured(), measured(case="b", ms=0, discarded=30)]
     assert [judge(*pair_of(both, both, strict=strict)).exit_code for strict in (False, True)] == [
         0,
         3,
@@ -172,16 +176,25 @@ def test_a_required_metric_is_due_for_each_variant_with_a_base_and_real_device()
     assert code(predicted, predicted, "latency") == 0
 
 
-def test_a_baseline_from_another_card_neither_fails_nor_passes_its_cases():
-    on_card = {"device": "cuda:0"}
-    big, small = (MACHINE | {"gpus": name} for name in ("Big", "Small"))
-    base = run_of(measured(), measured(**on_card), environment=big)
-    assert judge(base, run_of(measured())).exit_code == 0
-    assert judge(base, run_of(measured(), environment=big)).exit_code == 1
-    full = measured(), failed("oom", **on_card)
-    assert [judge(base, run_of(*full, environment=e)).exit_code for e in (small, big)] == [0, 1]
-    both = [run_of(full[1], environment=each) for each in (big, small)]
-    assert judge(*both).exit_code == 3
+BIG, SMALL = (MACHINE | {"gpus": name} for name in ("Big", "Small"))
+WITH_CARD = run_of(measured(), measured(device="cuda:0"), environment=BIG)
+
+
+def test_a_cards_missing_cases_are_lost_only_on_a_machine_with_that_card():
+    def coverage(environment):
+        return verdicts(judge(WITH_CARD, run_of(measured(), environment=environment)))["coverage"]
+
+    assert (coverage(MACHINE), coverage(BIG)) == ("not_comparable", "regressed")
+
+
+def test_running_out_of_memory_is_a_regression_only_on_the_baselines_own_card():
+    full = failed("oom", device="cuda:0")
+
+    def memory(base, environment):
+        return verdicts(judge(base, run_of(full, environment=environment)))["memory"]
+
+    assert (memory(WITH_CARD, SMALL), memory(WITH_CARD, BIG)) == ("not_comparable", "regressed")
+    assert memory(run_of(full, environment=BIG), SMALL) == "not_comparable"
 
 
 def test_a_waiver_of_a_little_growth_does_not_hide_a_lot_outside_torch():
@@ -194,7 +207,7 @@ def test_a_waiver_of_a_little_growth_does_not_hide_a_lot_outside_torch():
 
 
 def test_giving_up_the_top_k_is_lost_coverage():
-    verdict = paired(measured(check="exact"), measured(check="exact, scored token only"))
+    verdict = paired(measured(), measured(scored_only=True))
     assert verdicts(verdict)["coverage"] == "regressed"
 
 

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lpbench.basics.devices import CPU
 from lpbench.basics.errors import InputError
-from lpbench.engine.schedule import choose_devices
-from lpbench.measuring import cuda, devices
-from lpbench.measuring.messages import Device
+from lpbench.engine.bench.schedule import choose_devices
+from lpbench.measuring.protocol import Hardware
+from lpbench.measuring.worker.hardware import cuda, survey
 from tests.support import lpbench, suite_text, variant_source, write
 
 
@@ -75,13 +76,13 @@ def test_peaks_count_from_what_was_held_before(scripted):
 
 
 def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
-    found = devices.find_devices()
+    found = survey.find_devices()
     assert [each.free_bytes for each in found[1:]] == [5, 6]
-    assert devices.describe_environment(found)["gpus"] == "G, G"
+    assert survey.describe_environment(found)["gpus"] == "G, G"
     assert choose_devices((), found) == ["cpu", "cuda:0", "cuda:1"]
     assert choose_devices(("cuda",), found) == ["cuda:0", "cuda:1"]
     with pytest.raises(InputError, match=r"cuda is not available.*cuda-predicted"):
-        choose_devices(("cuda",), (Device("cpu"),))
+        choose_devices(("cuda",), (Hardware(CPU),))
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lpbench.measuring.nvml import Card, open_library
+from lpbench.measuring.worker.hardware.nvml import Card, open_library
 
 
 class NVMLError(Exception):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lpbench import predict_peak
-from lpbench.measuring.profiling import profile_call
+from lpbench.basics.devices import CPU
+from lpbench.measuring.worker.meters.profiling import profile_call
 from lpbench.predicting.tracing import predict
 from lpbench.variants import VARIANTS
 from lpbench.workloads.cases import Case
@@ -106,7 +107,7 @@ def program(seed, device):
 @pytest.mark.parametrize("seed", range(60))
 def test_lifetimes_agree_with_the_measured_cpu_peak_to_the_byte(seed):
     measured = profile_call(program(seed, "cpu"), "cpu")[1]
-    assert predict(program(seed, "meta"), "cpu", scratch=False).peak_bytes == measured.peak_bytes
+    assert predict(program(seed, "meta"), CPU, scratch=False).peak_bytes == measured.peak_bytes
 
 
 @pytest.mark.parametrize(

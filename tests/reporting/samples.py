@@ -1,8 +1,9 @@
 """Made-up reports."""
 
+from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
 from lpbench.reporting.report import Report
-from lpbench.runs.schema import PREDICTED, Holder
+from lpbench.runs.schema import Holder
 from tests.support import MIB, failed, measured, pair_of
 
 HOSTILE = [

@@ -46,6 +46,7 @@ def test_the_textfile_is_clean_and_names_stay_text():
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_a_real_prometheus_ends_with_the_run_files_totals():
     ours, theirs = free_port(), free_port()
     job = {

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ...basics.units import ALL, counted, format_k
 from ...runs.frames import to_frame
-from ...runs.schema import PREDICTED, Run
+from ...runs.schema import Run
 from .drawing import INK, Plot, draw, in_units, label_axis, spread
 from .palette import Look
 
@@ -83,7 +83,7 @@ def _paint_sweep(
     axes.set_xticks(ticks, ["all" if values[i] == ALL else f"{values[i]:,}" for i in ticks])
     axes.set_xlabel(AXES[axis])
     axes.margins(x=0.08)
-    label_axis(axes, "y", metric, part["device"].iloc[0] == PREDICTED)
+    label_axis(axes, "y", metric, bool(part["predicted"].any()))
 
 
 def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> None:

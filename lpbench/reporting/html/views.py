@@ -37,7 +37,7 @@ def best_map(report: Report) -> BestMap:
     for (_, device), rows in report.cases.items():
         right = [row.new for row in rows if row.new.status == "ok" and not row.new.is_floor]
         # A variant that gives only the scored token has not done the work that k asks for.
-        right = [each for each in right if not each.is_scored_only]
+        right = [each for each in right if not each.scored_only]
         timed = [each for each in right if each.seconds]
         metered = [each for each in right if each.peak_bytes is not None]
         lines[f"{rows[0].new.shape_id} on {device}"][rows[0].new.k] = Winners(

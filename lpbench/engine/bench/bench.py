@@ -1,0 +1,131 @@
+"""Set a suite up for measuring: find devices and shapes, and refuse bad input early."""
+
+import contextlib
+import dataclasses
+import datetime
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...basics.errors import InputError, located, unknown
+from ...basics.files import require_file
+from ...measuring import requests
+from ...measuring.parent.crew import Crew
+from ...measuring.parent.launcher import Launcher, Server
+from ...measuring.protocol import Fault, Setup
+from ...runs.schema import Run, Selection
+from ...workloads.cases import Case
+from ...workloads.grids import Source
+from ...workloads.specs import VariantSpec
+from ...workloads.suite import Suite
+from ..options import Observer, Options
+from .places import locate
+from .record import Record
+from .schedule import cases_of_other_shards, choose_devices, list_tasks
+from .side import Side
+
+
+class Bench:
+    """A suite on this machine. Its processes last as long as `stack`."""
+
+    def __init__(
+        self, suite: Suite, options: Options, observer: Observer, stack: contextlib.ExitStack
+    ) -> None:
+        self.suite, self.options, self.observer, self._stack = suite, options, observer, stack
+        self.tree, self.repository = locate(suite)
+        self._launchers: dict[str, Launcher] = {}
+        probe = self._probe()
+        try:
+            survey = probe.ask(requests.survey)
+            found, self.environment = survey.devices, survey.environment
+            self.found = [device.name for device in found]
+            self.devices = choose_devices(options.devices or suite.devices, found)
+            self.sources = {
+                grid.source: self._describe(probe, grid.source)
+                for grid in {grid.source: grid for grid in suite.grids}.values()
+                if grid.source
+            }
+        except Fault as fault:
+            raise InputError(f"cannot set {suite.path} up: {fault.reason}") from None
+        probe.stop()
+        self.selection = Selection(options.only, options.devices)
+        self.all_tasks = list_tasks(suite, self.sources, self.devices)
+        wanted = [task for task in self.all_tasks if self.selection.admits(task)]
+        for pattern in options.only if wanted else ():  # with no match at all, the verdict says so
+            if not any(task.matches([pattern]) for task in wanted):
+                with located("--only"):
+                    raise unknown("variant or case", pattern, suite.variants)
+        self.family = len(wanted)
+        others = cases_of_other_shards(wanted, options.shard) if options.shard else ()
+        self.selection = dataclasses.replace(self.selection, other_shards=others)
+        elsewhere = set(others)
+        self.tasks = [task for task in wanted if task.case_id not in elsewhere]
+
+    def side(
+        self, specs: Mapping[str, VariantSpec], revision: Path | None = None, is_base: bool = False
+    ) -> Side:
+        options = self.options
+        python = options.base_python if is_base and options.base_python else sys.executable
+        if python not in self._launchers:
+            uses_numba = any(spec.function == "fused" for spec in specs.values())
+            server = Server(python, self.suite.threads, ("numba",) if uses_numba else ())
+            self._launchers[python] = Launcher.open(server, self._stack)
+        tree = dataclasses.replace(
+            self.tree, revision=str(revision or ""), own_environment=python != sys.executable
+        )
+        setup = Setup(tree, self.suite.threads, options.timeout_seconds, options.memory_limit_bytes)
+        record = Record(Observer() if is_base else self.observer)
+        return Side(self._launchers[python], setup, specs, record, is_base)
+
+    def check_variants(self) -> None:
+        """A variant that is not there is bad input. One that is there and fails costs its rows."""
+        probe = self._probe()
+        for name in dict.fromkeys(task.variant for task in self.tasks):
+            with located(self.suite.path), contextlib.suppress(Fault):
+                probe.ask(requests.load, self.suite.variants[name])
+        probe.stop()
+
+    @property
+    def suite_file(self) -> str:
+        path, root = self.suite.path.resolve(), Path(self.tree.root)
+        return str(path.relative_to(root)) if path.is_relative_to(root) else self.suite.name
+
+    def command(self, verb: str, *flags: str) -> str:
+        """What repeats this run, from the repository's root."""
+        return " ".join(
+            [shlex.join(["lpbench", verb, self.suite_file, *flags]), *self.options.flags()]
+        )
+
+    def header(self, commit: str | None = None, **fields: Any) -> Run:
+        """What a run file says before anything is measured. `commit` is the side's revision."""
+        options = self.options
+        run = Run(
+            measurements=(),
+            environment=self.environment,
+            suite=self.suite.name,
+            suite_file=self.suite_file,
+            suite_digest=self.suite.digest,
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+            metrics=options.metrics,
+            memory_limit_bytes=options.memory_limit_bytes,
+            selection=self.selection,
+            shard=options.shard,
+            family=self.family,
+            waivers=self.suite.waivers,
+            require=options.require,
+            strict=options.strict,
+        )
+        about: dict[str, Any] = self.repository.describe(commit) if self.repository else {}
+        return dataclasses.replace(run, **(about | fields))
+
+    def _probe(self) -> Crew:
+        return self.side(self.suite.variants).inspectors
+
+    def _describe(self, probe: Crew, source: Source) -> Case:
+        with located(self.suite.path):
+            require_file(Path(source.capture or source.text))
+            self.observer.stage(f"reading {Path(source.capture or source.model).name}", 1)
+            scratch = str(probe.launcher.scratch)
+            return probe.ask(requests.describe_source, source, scratch)

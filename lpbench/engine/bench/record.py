@@ -1,0 +1,106 @@
+"""What one side has measured so far. Only these methods change it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...measuring.protocol import Origins, Sample
+from ...runs.schema import Key, Measurement, Run, Status, Subject
+from ..options import Observer
+
+
+class Record:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._measurements: dict[Key, Measurement] = {}
+        self._origins: dict[str, Origins] = {}
+        self._sources: dict[str, str] = {}
+        self._shared: set[str] = set()
+        self._reference_seconds: list[float] = []
+        self._totals: dict[str, dict[str, int]] = {}
+
+    def __contains__(self, subject: Subject) -> bool:
+        return subject.key in self._measurements
+
+    def __getitem__(self, subject: Subject) -> Measurement:
+        return self._measurements[subject.key]
+
+    def __len__(self) -> int:
+        return len(self._measurements)
+
+    def is_ok(self, subject: Subject) -> bool:
+        return subject in self and self[subject].status == "ok"
+
+    @property
+    def origins(self) -> Mapping[str, Origins]:
+        """Of each variant, on its first case."""
+        return self._origins
+
+    @property
+    def sources(self) -> Mapping[str, str]:
+        return self._sources
+
+    @property
+    def shared(self) -> list[str]:
+        return sorted(self._shared)
+
+    @property
+    def reference_seconds(self) -> tuple[float, ...]:
+        return tuple(self._reference_seconds)
+
+    def add(self, measurement: Measurement) -> None:
+        self._measurements[measurement.key] = measurement
+        self._observer.measured(measurement)
+
+    def fail(self, subject: Subject, status: Status, reason: str) -> None:
+        """It keeps the figures that it has."""
+        self.add(replace(self[subject], status=status, reason=reason))
+
+    def add_samples(
+        self, subject: Subject, process: int, warmup: Sequence[float], samples: Sequence[Sample]
+    ) -> None:
+        so_far = self[subject]
+        # A resumed base may hold samples whose partners were never saved.
+        earlier = sum(each < process for each in so_far.processes)
+        rounds = [index for index, sample in enumerate(samples) if not sample.throttled]
+        self.add(
+            replace(
+                so_far,
+                seconds=(*so_far.seconds[:earlier], *(samples[index].seconds for index in rounds)),
+                rounds=(*so_far.rounds[:earlier], *rounds),
+                processes=(*so_far.processes[:earlier], *[process] * len(rounds)),
+                warmup_seconds=(*so_far.warmup_seconds, *warmup),
+                discarded=so_far.discarded + len(samples) - len(rounds),
+            )
+        )
+
+    def add_origins(self, variant: str, loaded: Origins) -> None:
+        self._origins.setdefault(variant, loaded)
+        self._sources |= loaded.own
+        self._shared.update(loaded.shared)
+
+    def add_reference(self, seconds: float) -> None:
+        self._reference_seconds.append(seconds)
+
+    def add_totals(self, worker: str, totals: dict[str, int]) -> None:
+        self._totals[worker] = totals
+        self._observer.totals(worker, totals)
+
+    def restore(self, saved: Run) -> None:
+        self._sources |= saved.sources
+        self._reference_seconds += saved.reference_seconds
+        self.add_totals("before resuming", saved.totals)
+        for each in saved.measurements:
+            # A variant that failed may have been mended since, and left no digest to tell by.
+            if each.status in ("ok", "oom"):
+                self.add(each)
+
+    def as_run(self, header: Run, order: Sequence[Subject]) -> Run:
+        """The header's own measurements come last."""
+        return replace(
+            header,
+            measurements=(*(self[each] for each in order if each in self), *header.measurements),
+            sources=dict(sorted(self._sources.items())),
+            reference_seconds=self.reference_seconds,
+            totals=dict(sum(map(Counter, self._totals.values()), Counter())),
+        )

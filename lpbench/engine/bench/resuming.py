@@ -1,0 +1,40 @@
+"""Take up an interrupted run, if it is still the same run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...basics.errors import InputError
+from ...basics.files import file_digest
+from ...runs.comparability import fingerprint
+from ...runs.schema import Run
+from .side import Side
+
+_SAME = {
+    "suite_digest": "the suite file",
+    "commit": "the commit",
+    "side": "the kind of run",
+    "metrics": "--metrics",
+    "selection": "--only, --device or --shard",
+    "memory_limit_bytes": "--memory-limit",
+}
+
+
+def restore(side: Side, saved: Run, fresh: Run) -> None:
+    changed = [
+        what for field, what in _SAME.items() if getattr(saved, field) != getattr(fresh, field)
+    ]
+    before, now = ((fingerprint(r.environment), r.environment.get("torch")) for r in (saved, fresh))
+    changed += ["the machine or torch"] * (before != now)
+    changed += changed_sources(side, saved.sources)
+    if changed:
+        raise InputError(f"cannot resume, since {changed[0]} has changed; run without --resume")
+    side.record.restore(saved)
+
+
+def changed_sources(side: Side, sources: Mapping[str, str]) -> list[str]:
+    root = Path(side.setup.tree.revision or side.setup.tree.root)
+    return [
+        name
+        for name, digest in sources.items()
+        if not (root / name).is_file() or file_digest(root / name) != digest
+    ]

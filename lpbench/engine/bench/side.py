@@ -1,0 +1,48 @@
+"""One side of a run: whose code it runs, on which workers, and what they found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from ...measuring.parent.crew import Crew
+from ...measuring.parent.launcher import Launcher
+from ...measuring.protocol import Job, Setup
+from ...runs.schema import Key, Limits, Measurement
+from ...workloads.specs import VariantSpec
+from .record import Record
+from .schedule import Task
+
+
+@dataclass(frozen=True)
+class Side:
+    launcher: Launcher
+    setup: Setup
+    specs: Mapping[str, VariantSpec]
+    record: Record
+    is_base: bool = False
+    limits: Mapping[Key, Limits] = field(default_factory=dict)  # where they differ from the task's
+    listed: frozenset[str] = frozenset()  # the variants in another revision's own suite
+    slowdowns: Mapping[Key, float] = field(default_factory=dict)  # planted by `calibrate`
+
+    @cached_property
+    def inspectors(self) -> Crew:
+        return Crew(self.launcher, self.setup, self.record.add_totals)
+
+    @cached_property
+    def timers(self) -> Crew:
+        return Crew(self.launcher, replace(self.setup, for_timing=True), self.record.add_totals)
+
+    def job(self, task: Task) -> Job:
+        return Job(task.case, self.specs[task.variant], task.device)
+
+    def measurement(self, task: Task, **fields: Any) -> Measurement:
+        """With what this side's suite says about it."""
+        spec = self.specs[task.variant]
+        return Measurement(
+            **task.subject_fields(),
+            options=spec.options,
+            declared=spec.declared,
+            limits=self.limits.get(task.key, task.limits),
+            **fields,
+        )

@@ -1,0 +1,97 @@
+"""Find the first commit at which a case regressed."""
+
+import dataclasses
+import glob
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...basics.errors import InputError
+from ...gating.findings import DECIDED, Finding
+from ...gating.judging import BROKEN, judge
+from ...runs.schema import Limits, Measurement
+from ...workloads.suite import Suite
+from ..bench.places import require_repository
+from ..options import Observer, Options
+from .run import run_pair
+
+
+@dataclass(frozen=True)
+class Bisection:
+    first_bad: str | None  # None if nothing regressed, or if skipped commits hide it
+    candidates: tuple[str, ...]  # the commits that it can be, oldest first
+    skipped: tuple[str, ...]
+    finding: Finding | None
+    subject: str = ""  # the first line of its message
+
+
+def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observer) -> Bisection:
+    """Each commit on the first-parent line is gated against `good`, for the worst finding."""
+    repository = require_repository(suite)
+    good, bad = repository.commit(good), repository.commit(bad)
+    commits = repository.git("rev-list", "--first-parent", "--reverse", f"{good}..{bad}").split()
+    if not commits or repository.git("rev-list", "-1", f"{bad}..{good}"):
+        raise InputError("GOOD must be an ancestor of BAD; check their order")
+
+    def findings(commit: str, narrowed: Options) -> list[Finding]:
+        base, run = run_pair(suite, good, narrowed, Observer(), candidate=commit)
+        assert base is not None
+        broken = {each.key for each in base.measurements if each.status in BROKEN}
+        changed = tuple(_without_budgets(m) for m in run.measurements if m.key not in broken)
+        found = judge(base, dataclasses.replace(run, measurements=changed, waivers=())).findings
+        return sorted((f for f in found if f.metric != "coverage"), key=lambda f: f.severity)
+
+    observer.stage("bisecting", 1 + (len(commits) - 1).bit_length())
+    overall = findings(bad, options)
+    if not overall or not overall[0].fails:
+        if not any(each.verdict in DECIDED and each.metric != "output" for each in overall):
+            raise InputError("nothing could be compared between GOOD and BAD; check that both run")
+        return Bisection(None, (), (), None)
+    target = overall[0]
+    observer.step(f"{bad[:10]} is bad: {target.metric} of {target.name}")
+    metrics = () if target.metric == "output" else (target.metric,)
+    narrowed = dataclasses.replace(options, only=(glob.escape(target.name),), metrics=metrics)
+    seen = {bad: target}
+
+    def is_bad(commit: str) -> bool | None:
+        unknown = dataclasses.replace(target, verdict="inconclusive", message="GOOD did not run")
+        found = next((f for f in findings(commit, narrowed) if f.metric == target.metric), unknown)
+        # While looking for a wrong output, a commit that crashes does not run either.
+        other_fault = found.fails and not metrics and found.message[:5] != target.message[:5]
+        answer = found.fails if found.verdict in DECIDED and not other_fault else None
+        seen[commit] = found
+        word = (
+            f"is skipped: {found.message}"
+            if answer is None
+            else f"is {'bad' if answer else 'good'}"
+        )
+        observer.step(f"{commit[:10]} {word}")
+        return answer
+
+    candidates, skipped = narrow(commits, is_bad)
+    if len(candidates) > 1:
+        return Bisection(None, candidates, skipped, seen[candidates[-1]])
+    subject = repository.git("show", "-s", "--format=%s", candidates[0])
+    return Bisection(candidates[0], candidates, skipped, seen[candidates[0]], subject)
+
+
+def _without_budgets(measurement: Measurement) -> Measurement:
+    """GOOD may be over a budget too, so only a change can tell the commits apart."""
+    limits = Limits(measurement.limits.latency, measurement.limits.memory)
+    return dataclasses.replace(measurement, limits=limits)
+
+
+def narrow(
+    commits: list[str], is_bad: Callable[[str], bool | None]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The commits that may be the first bad one, and those skipped. The last is known to be bad."""
+    low, high, skipped = -1, len(commits) - 1, []
+    while untried := [index for index in range(low + 1, high) if commits[index] not in skipped]:
+        index = min(untried, key=lambda each: abs(2 * each - low - high))
+        answer = is_bad(commits[index])
+        if answer is None:
+            skipped.append(commits[index])
+        elif answer:
+            high = index
+        else:
+            low = index
+    return tuple(commits[low + 1 : high + 1]), tuple(skipped)

@@ -1,0 +1,58 @@
+"""The most rows that fit in memory."""
+
+import contextlib
+import dataclasses
+
+from ...basics.errors import InputError
+from ...capacity.search import Fit, Probe, search
+from ...measuring import requests
+from ...measuring.parent.crew import Crew
+from ...measuring.protocol import Fault, Job
+from ..options import Observer
+
+
+def fit_rows(crew: Crew, job: Job, limit_bytes: int | None, probes: int, observer: Observer) -> Fit:
+    """Up to the job's rows."""
+    most = job.case.rows
+
+    def guess() -> int | None:
+        with contextlib.suppress(Fault, InputError):  # then the search only halves
+            rows = crew.ask(requests.predict_fit, job, limit_bytes).rows if limit_bytes else most
+            return rows if rows < most else None
+        return None
+
+    def probe(rows: int) -> Probe:
+        found = _probe(crew, job, rows)
+        observer.step(f"{rows} rows: {'fits' if found.fits else found.reason}")
+        return found
+
+    crew.ask(requests.load, job.variant)
+    if job.device.is_predicted:
+        assert limit_bytes is not None
+        return crew.ask(requests.predict_fit, job, limit_bytes)
+    observer.stage("probing", probes)
+    return search(probe, most, probes, guess)
+
+
+def fit_exactly(crew: Crew, job: Job) -> Fit:
+    """Whether the job's own rows fit."""
+    crew.ask(requests.load, job.variant)
+    probe = _probe(crew, job, job.case.rows)
+    return Fit(probe.rows * probe.fits, None if probe.fits else probe.rows, (probe,))
+
+
+def _probe(crew: Crew, job: Job, rows: int) -> Probe:
+    """Really make the call. Only running out of memory means too big; other faults are raised."""
+    sized = dataclasses.replace(job, case=dataclasses.replace(job.case, rows=rows))
+    try:
+        if job.device.is_predicted:
+            found = crew.ask(requests.inspect, sized, meter=True, both_checks=False)
+        else:
+            found = crew.ask(requests.measure_peak, sized)
+    except Fault as fault:
+        if fault.status != "oom":
+            raise Fault(fault.status, f"at {rows} rows: {fault.reason}") from None
+        return Probe(rows, False, None, fault.reason)
+    finally:
+        crew.stop()  # so that what one probe left behind cannot help or hinder the next
+    return Probe(rows, True, found.peak_bytes)

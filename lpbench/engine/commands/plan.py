@@ -1,0 +1,61 @@
+"""The variant and options for a memory budget."""
+
+import dataclasses
+import time
+
+from ...basics.devices import Device
+from ...basics.units import format_seconds
+from ...capacity.plans import Plan, Wishes
+from ...measuring import requests
+from ...measuring.parent.crew import Crew
+from ...measuring.protocol import Fault
+from ...runs.schema import Limits
+from ...workloads.cases import Case
+from ...workloads.specs import VariantSpec
+from ..bench.record import Record
+from ..bench.schedule import Task
+from ..bench.side import Side
+from ..options import Observer
+from ..passes.inspection import inspect_all
+from ..passes.timing import Pace, time_plain
+
+TUNING_PROCESSES = 3
+
+
+def plan_case(
+    crew: Crew,
+    case: Case,
+    device: Device,
+    wishes: Wishes,
+    tune_on: Device | None,
+    observer: Observer,
+) -> Plan:
+    plans = crew.ask(requests.plan, case, device, wishes, tuning=bool(tune_on))
+    crew.stop()
+    return _fastest(crew, case, tune_on, plans, observer) if tune_on and plans[0].fits else plans[0]
+
+
+def _fastest(crew: Crew, case: Case, device: Device, plans: list[Plan], observer: Observer) -> Plan:
+    """Check, meter and time the plans, and take the fastest that really fits."""
+    specs, tasks = {}, []
+    for plan in plans:
+        name = " ".join([plan.variant, *(f"{key}={value}" for key, value in plan.options.items())])
+        specs[name] = VariantSpec(name, plan.variant, options=plan.options)
+        tasks.append(Task(**case.subject_fields(name, device), case=case, limits=Limits()))
+    side = Side(crew.launcher, crew.setup, specs, Record(observer))
+    inspect_all(tasks, [side], True, observer, lambda: None)
+    time_plain(tasks, side, TUNING_PROCESSES, Pace(observer, lambda: None, time.monotonic(), None))
+    timed, notes = [], []
+    for plan, task in zip(plans, tasks, strict=True):
+        found = side.record[task]
+        seconds = found.median_seconds if found.status == "ok" else None
+        fits = plan.budget_bytes is None or (found.peak_bytes or 0) <= plan.budget_bytes
+        if seconds and fits:
+            timed.append((seconds, plan))
+            notes.append(f"measured {format_seconds(seconds)} for {task.variant}")
+        else:
+            notes.append(f"{task.variant} was ruled out: {found.reason or 'its peak is too high'}")
+    if not timed:
+        raise Fault("oom", f"no candidate ran within the budget: {'; '.join(notes)}")
+    best = min(timed, key=lambda each: each[0])[1]
+    return dataclasses.replace(best, notes=best.notes + tuple(notes))

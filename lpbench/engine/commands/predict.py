@@ -1,0 +1,17 @@
+"""A variant's CUDA peak, predicted and perhaps measured too."""
+
+import dataclasses
+
+from ...basics.devices import Device
+from ...measuring import requests
+from ...measuring.parent.crew import Crew
+from ...measuring.protocol import Inspection, Job
+
+
+def predict(crew: Crew, job: Job) -> Inspection:
+    crew.ask(requests.load, job.variant)
+    return crew.ask(requests.predict, job)
+
+
+def measure_on(card: Device, crew: Crew, job: Job) -> int | None:
+    return crew.ask(requests.measure_peak, dataclasses.replace(job, device=card)).peak_bytes

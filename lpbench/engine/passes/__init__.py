@@ -1,0 +1,1 @@
+"""The passes over the schedule: checking and metering, then timing."""

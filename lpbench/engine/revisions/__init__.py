@@ -1,0 +1,1 @@
+"""Git, and the cached copies of its revisions."""

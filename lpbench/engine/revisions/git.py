@@ -1,0 +1,71 @@
+"""Git. Nothing here writes to the user's working tree, index, stash or list of worktrees."""
+
+import contextlib
+import datetime
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...basics.errors import InputError
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    @staticmethod
+    def around(folder: Path) -> "Repository | None":
+        with contextlib.suppress(InputError):
+            return Repository(
+                Path(Repository(folder).git("rev-parse", "--show-toplevel")).resolve()
+            )
+        return None
+
+    def git(self, *arguments: str, index: Path | None = None) -> str:
+        # Inside a git hook these name the user's own index and folders.
+        inherited = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "GIT_PREFIX")
+        environment = {name: value for name, value in os.environ.items() if name not in inherited}
+        if index:
+            environment["GIT_INDEX_FILE"] = str(index)
+        settings = ("core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false")
+        command = ["git", "--no-optional-locks", *(w for each in settings for w in ("-c", each))]
+        try:
+            done = subprocess.run(
+                [*command, *arguments], cwd=self.root, env=environment, capture_output=True
+            )
+        except OSError as error:
+            raise InputError(f"cannot run git ({error.strerror}); install it") from None
+        if done.returncode:
+            raise InputError(f"git {arguments[0]} failed: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout).rstrip("\n")
+
+    def commit(self, reference: str) -> str:
+        with contextlib.suppress(InputError):
+            return self.git("rev-parse", "--verify", "--end-of-options", f"{reference}^{{commit}}")
+        if self.is_shallow():
+            raise InputError(
+                f"this shallow clone has no {reference!r}; run `git fetch --unshallow origin "
+                "'+refs/heads/*:refs/remotes/origin/*'`, or set fetch-depth: 0 in actions/checkout"
+            )
+        raise InputError(f"git knows no commit {reference!r}; check the name, commit, or fetch it")
+
+    def is_shallow(self) -> bool:
+        return self.git("rev-parse", "--is-shallow-repository") == "true"
+
+    def describe(self, commit: str | None = None) -> dict[str, str | bool]:
+        """A run's `commit`, `commit_time` and `dirty`, for `commit` or else the working tree."""
+        dirty = commit is None and self._has_changes()
+        try:
+            name, stamp = self.git(
+                "show", "-s", "--no-show-signature", "--format=%H %ct", commit or "HEAD"
+            ).split()
+        except InputError:  # nothing is committed yet
+            return {"dirty": dirty}
+        moment = datetime.datetime.fromtimestamp(int(stamp), datetime.UTC)
+        return {"commit": name, "commit_time": moment.isoformat(), "dirty": dirty}
+
+    def _has_changes(self) -> bool:
+        """Of untracked files only code and suites count, so reports and run files do not."""
+        tracked = self.git("status", "--porcelain", "--untracked-files=no")
+        return bool(tracked or self.git("ls-files", "-o", "--exclude-standard", "*.py", "*.toml"))

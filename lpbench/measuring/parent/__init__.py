@@ -1,0 +1,1 @@
+"""Starting workers, asking them and ending them. No torch here."""

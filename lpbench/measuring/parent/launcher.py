@@ -1,0 +1,123 @@
+"""The parent's handle on the server that workers are forked from.
+
+A server imports torch once and forks a worker in milliseconds. It ends, with its workers and its
+scratch folder, when the parent's socket closes, so even `kill -9` leaves nothing behind.
+"""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any
+
+from ...basics.errors import InputError
+from ..protocol import SETTINGS, Fork, Reap, Setup
+from .endings import last_line
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# This harness, in whichever Python, without bringing the rest of this environment along.
+_BOOT = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("lpbench", sys.argv[1])
+sys.modules["lpbench"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["lpbench"])
+from lpbench.measuring.worker.server import serve
+serve(int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+"""
+
+
+@dataclass(frozen=True)
+class Server:
+    """What a server is started with."""
+
+    python: str = sys.executable
+    threads: int | None = None
+    preload: tuple[str, ...] = ()  # modules to import once, and not again in every worker
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    connection: "Connection[Any, Any]"
+    log: Path
+
+
+class Launcher:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="lpbench-"))
+        except OSError as error:
+            raise InputError(f"cannot make a temporary folder: {error}; set TMPDIR") from None
+        self._numbers = itertools.count(1)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def open(cls, server: Server, stack: contextlib.ExitStack) -> "Launcher":
+        """One that lasts as long as `stack`."""
+        return stack.enter_context(contextlib.closing(cls(server)))
+
+    def close(self) -> None:
+        if self._process:
+            self._control.close()
+            try:
+                self._process.wait(timeout=5 if self._ready else 0)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def fork(self, setup: Setup, rank: int) -> Worker:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        log = self.scratch / f"worker-{next(self._numbers)}.log"
+        ours, theirs = Pipe()
+        with theirs:
+            self._control.send(Fork(setup, rank, os.getcwd(), str(log)))
+            send_handle(self._control, theirs.fileno(), 0)
+        return Worker(self._control.recv(), ours, log)
+
+    def reap(self, worker: Worker, kill: bool) -> int | None:
+        """Its exit code, negative for a signal. None while it runs."""
+        try:
+            self._control.send(Reap(worker.pid, kill))
+            code: int | None = self._control.recv()
+        except (EOFError, OSError):  # the server was killed, and its workers die with it
+            assert self._process is not None
+            self._process.wait()
+            return -signal.SIGKILL
+        return code
+
+    def _start(self) -> None:
+        server, log = self._server, self.scratch / "server.log"
+        environment = os.environ | SETTINGS
+        if server.threads:
+            names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+            environment |= dict.fromkeys(names, str(server.threads))
+        (self._control, theirs), self._ready = Pipe(), False
+        arguments = [_PACKAGE / "__init__.py", theirs.fileno(), self.scratch, *server.preload]
+        try:
+            with theirs, log.open("wb") as output:
+                self._process = subprocess.Popen(
+                    [server.python, "-P", "-c", _BOOT, *map(str, arguments)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is the parent's to handle
+                )
+            self._ready = self._control.recv()
+        except (OSError, EOFError) as error:
+            raise InputError(
+                f"cannot start a worker with {server.python} ({last_line(log) or error}); "
+                "it must be Python 3.11 or later, with torch and numpy"
+            ) from None

@@ -1,0 +1,141 @@
+"""The values that the parent and its workers send each other.
+
+They travel pickled, between two copies of this same code. The two may run on different versions of
+Python, so paths go as text.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..basics.devices import Device
+from ..basics.errors import InputError
+from ..runs.schema import Holder, Status
+from ..workloads.cases import Case
+from ..workloads.specs import VariantSpec
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+
+# Idle threads that spin steal the cores from the other side's next sample.
+SETTINGS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "12", "PYTHONHASHSEED": "0"}
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Where a side's code comes from."""
+
+    root: str  # the repository's working tree, or the suite's folder outside one
+    folder: str  # the suite's
+    revision: str = ""  # a folder that holds another revision of `root`
+    own_environment: bool = False  # whose installed packages come before the repository's
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Fixed for a worker's life."""
+
+    tree: Tree
+    threads: int | None = None
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS  # for one call of a variant
+    memory_limit_bytes: int | None = None
+    for_timing: bool = False  # which needs other settings of malloc than metering does
+    ranks: int = 1  # workers in the group
+
+
+@dataclass(frozen=True)
+class Fork:
+    """To the server, followed by the new worker's socket. The answer is its process id."""
+
+    setup: Setup
+    rank: int
+    folder: str  # to run in
+    log: str
+
+
+@dataclass(frozen=True)
+class Reap:
+    """To the server. The answer is an exit code, negative for a signal, or None while it runs."""
+
+    pid: int
+    kill: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """To a worker. Made by `Crew.ask`, which is where its arguments are checked."""
+
+    task: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Fault(Exception):
+    """A task did not succeed. It costs one row."""
+
+    def __init__(self, status: Status, reason: str, lacks_module: bool = False) -> None:
+        super().__init__(status, reason, lacks_module)
+        self.status, self.reason, self.lacks_module = status, reason, lacks_module
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Any
+    error: Fault | InputError | None
+    totals: dict[str, int]  # cumulative over the worker's life
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    variant: VariantSpec
+    device: Device
+
+
+@dataclass(frozen=True)
+class Origins:
+    """The repository's files that a worker has loaded, relative to its root."""
+
+    own: dict[str, str] = field(default_factory=dict)  # from its side's code, with digests
+    borrowed: tuple[str, ...] = ()  # from the working tree, because the revision lacks them
+    shared: tuple[str, ...] = ()  # ignored by git, so the same on both sides
+    installed: tuple[str, ...] = ()  # packages that were built from it, and so are of no revision
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A variant's checked output and metered peak. Its fields go into the measurement."""
+
+    check: str = ""
+    scored_only: bool = False
+    peak_bytes: int | None = None
+    output_bytes: int | None = None
+    peak_traced_bytes: int | None = None
+    peak_rss_bytes: int | None = None
+    holders: tuple[Holder, ...] = ()
+    timeline_bytes: tuple[int, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    throttled: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device that was found."""
+
+    name: Device
+    free_bytes: int | None = None  # None where it cannot be detected
+    total_bytes: int | None = None
+    model: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Survey:
+    devices: tuple[Hardware, ...]  # the CPU first
+    environment: dict[str, Any]

@@ -1,0 +1,28 @@
+"""What a worker can be asked: `crew.ask(requests.predict, job)`.
+
+mypy sees each task's own function, and checks the arguments and the reply against it. At run time
+the parent gets only its name, since the function's module imports torch.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .worker.tasks.check_edge import check_edge as check_edge
+    from .worker.tasks.describe_source import describe_source as describe_source
+    from .worker.tasks.inspect import inspect as inspect
+    from .worker.tasks.list_edges import list_edges as list_edges
+    from .worker.tasks.load import load as load
+    from .worker.tasks.measure_peak import measure_peak as measure_peak
+    from .worker.tasks.origins import origins as origins
+    from .worker.tasks.plan import plan as plan
+    from .worker.tasks.predict import predict as predict
+    from .worker.tasks.predict_fit import predict_fit as predict_fit
+    from .worker.tasks.survey import survey as survey
+    from .worker.tasks.time_call import time_call as time_call
+    from .worker.tasks.time_reference import time_reference as time_reference
+else:
+
+    def __getattr__(name: str) -> str:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return name

@@ -1,0 +1,1 @@
+"""Loading a revision's code, and telling what of it was loaded."""

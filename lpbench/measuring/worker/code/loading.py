@@ -1,0 +1,179 @@
+"""Load variants from a side's code, and report which files that took."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .... import variants
+from ....basics.errors import InputError, located, unknown
+from ....basics.files import file_digest, require_file, text_digest
+from ....workloads.calling import Loaded
+from ....workloads.specs import VariantSpec
+from ...protocol import Fault, Origins, Tree
+from ..hardware import host
+from .redirecting import Redirector, installed_copies, within
+
+_ALIAS = "lpbench_revision_variants"
+_HARNESS = Path(variants.__file__).resolve().parents[1]
+
+
+class Loader:
+    def __init__(self, tree: Tree) -> None:
+        self.root = Path(tree.root)
+        self.code = Path(tree.revision or tree.root)
+        folders = [tree.folder, str(self.root / "src"), tree.root]
+        # Ahead of installed copies, or both sides would run whatever was last installed.
+        sys.path[:] = sys.path + folders if tree.own_environment else folders + sys.path
+        self.redirector = Redirector(self.root, self.code) if tree.revision else None
+        if self.redirector:
+            sys.meta_path.insert(0, self.redirector)
+            if (here := within(Path.cwd(), self.root)) is not None:  # for files opened by name
+                (self.code / here).mkdir(parents=True, exist_ok=True)
+                os.chdir(self.code / here)
+        self._folders: set[Path] = set()
+        self._origins: dict[str, tuple[str, str, str]] = {}
+
+    def load(self, spec: VariantSpec) -> Loaded:
+        for name in spec.requires:
+            if not _exists(name):
+                raise Fault("skipped", f"{name} is not installed")
+        with located(f"variant {spec.name!r}"):
+            if spec.is_built_in:
+                package = self._built_in()
+                functions, head_type = package.VARIANTS, package.Head
+            else:
+                module = self._file(Path(spec.file)) if spec.file else self._module(spec.module)
+                functions, head_type = vars(module), variants.Head
+                if hasattr(module, spec.function):  # a package may export it lazily
+                    functions = {spec.function: getattr(module, spec.function)}
+            if not callable(functions.get(spec.function)):
+                names = [n for n, value in functions.items() if callable(value) and n[0] != "_"]
+                raise unknown("function", spec.function, names[:20])
+            check_signature(functions[spec.function], spec)
+        return Loaded(spec, functions[spec.function], head_type)
+
+    def origins(self) -> Origins:
+        files = {
+            vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")
+        }
+        for file in (files | host.mapped_files()) - self._origins.keys():
+            if isinstance(file, str):
+                self._origins[file] = self._classify(file)
+        found = sorted(self._origins.values())
+        return Origins(
+            own={name: digest for kind, name, digest in found if kind == "own"},
+            borrowed=tuple({name: 0 for kind, name, _ in found if kind == "borrowed"}),
+            shared=tuple({name: 0 for kind, name, _ in found if kind == "shared"}),
+            installed=tuple({name: 0 for kind, name, _ in found if kind == "installed"}),
+        )
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, str]:
+        return installed_copies(self.root)
+
+    def _classify(self, file: str) -> tuple[str, str, str]:
+        path = Path(file)
+        if self.redirector and file in self._copies:
+            return "installed", self._copies[file], ""
+        if "site-packages" in path.parts or not path.is_file():
+            return "", "", ""
+        if path.is_relative_to(_HARNESS) and not path.is_relative_to(
+            self.code / "lpbench/variants"
+        ):
+            return "", "", ""
+        if relative := within(path, self.code):
+            return "own", str(relative), file_digest(path)
+        if relative := within(path, self.root):  # the revision links to what git ignores
+            return "shared" if (self.code / relative).exists() else "borrowed", str(relative), ""
+        return "", "", ""
+
+    def _built_in(self) -> ModuleType:
+        """In lpbench's own repository the variants are the code under test."""
+        entry = self.code / "lpbench/variants/__init__.py"
+        if not entry.is_file() or entry.is_relative_to(_HARNESS):
+            return variants
+        return _import_path(_ALIAS, entry)
+
+    def _file(self, path: Path) -> ModuleType:
+        relative = within(path, self.root)
+        source = path if relative is None else self.code / relative
+        if self.redirector and not source.is_file() and path.is_file():
+            source, self.redirector.may_borrow = path, True
+        require_file(source)
+        folder, names = path.parent, [path.stem]
+        for package in source.parents:  # inside a package, relative imports must work
+            if not (package / "__init__.py").is_file() or not folder.name.isidentifier():
+                break
+            folder, names = folder.parent, [folder.name, *names]
+        self._refuse_namesakes(folder)
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        if len(names) > 1:
+            name = ".".join(names).removesuffix(".__init__")
+            module = importlib.import_module(name)
+            if Path(module.__file__ or "").resolve() == source.resolve():
+                return module
+        return _import_path(f"{path.stem.replace('.', '_')}_{text_digest(str(path))}", source)
+
+    def _refuse_namesakes(self, folder: Path) -> None:
+        """Python keeps one module of a name, so a second variant would get the first's helper."""
+        self._folders.add(folder)
+        for name, module in list(sys.modules.items()):
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            is_helper = file.name == f"{name}.py" and file.parent in self._folders - {folder}
+            if is_helper and (folder / file.name).is_file():
+                raise InputError(
+                    f"{folder / file.name} has the name of {file}, which another variant "
+                    "imports; rename one, or make the folders packages"
+                )
+
+    def _module(self, name: str) -> ModuleType:
+        if self.redirector and not _exists(name):
+            self.redirector.may_borrow = True
+        if not _exists(name):
+            raise InputError(f"no module named {name!r}; install it, or name a file.py:function")
+        return importlib.import_module(name)
+
+
+def check_signature(function: Callable[..., Any], spec: VariantSpec) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # native code need not have one
+        return
+    given = ["logits"] if spec.takes == "logits" else ["hidden", "head"]
+    given += ["token_ids", "k"]
+    try:
+        signature.bind(*given, **spec.options)
+    except TypeError as error:
+        known = list(signature.parameters)[len(given) :]
+        for option in spec.options:
+            if option not in known and "unexpected" in str(error):
+                raise unknown("option", option, known) from None
+        raise InputError(f"it must take ({', '.join(given)}, **options), but: {error}") from None
+
+
+def _exists(name: str) -> bool:
+    try:
+        return name in sys.modules or importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # a parent package is there, and fails on an import of its own
+        return False
+
+
+def _import_path(name: str, path: Path) -> ModuleType:
+    if name not in sys.modules:
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(sys.modules[name])
+    return sys.modules[name]

@@ -1,0 +1,45 @@
+"""Settings of a worker's own process. Each is skipped where the system lacks it."""
+
+import contextlib
+import ctypes
+import resource
+import signal
+import sys
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+TIMING_MALLOC = "keeps freed memory" if hasattr(_LIBC, "mallopt") else "default"
+
+
+def prepare(for_timing: bool) -> None:
+    sys.dont_write_bytecode = True  # the user's tree stays as it is
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError):  # if memory runs out, the system takes this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if for_timing:
+        # Keeping freed memory takes page faults out of the samples, as CUDA's allocator does.
+        _libc("mallopt", _M_MMAP_MAX, 0)
+        _libc("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
+    else:
+        # A fixed threshold: glibc's moving one makes the resident set depend on earlier calls.
+        _libc("mallopt", _M_MMAP_THRESHOLD, 2**22)
+
+
+def reset_resident_peak() -> bool:
+    """Give freed memory back, and start the high-water mark again. False if that cannot be done."""
+    _libc("malloc_trim", 0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def _libc(name: str, *arguments: int) -> None:
+    if hasattr(_LIBC, name):
+        getattr(_LIBC, name)(*arguments)

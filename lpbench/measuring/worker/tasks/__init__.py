@@ -1,0 +1,1 @@
+"""One file for each request, with a function of the same name. `requests.py` lists them."""
