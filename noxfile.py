@@ -69,7 +69,8 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    install(session, "transformers", "playwright")
+    """The quick tests. `-- -m slow` runs the rest."""
+    install(session, "transformers", "playwright", "mypy")
     install_triton(session)
     session.run("python", "-m", "pytest", *session.posargs)
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 from pathlib import Path
@@ -128,6 +129,7 @@ def test_init_gives_a_passing_example_and_keeps_existing_files():
     assert (done.code, "advice: k = -1" in done.out) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_worked_adapters_pass_a_run_and_the_edge_cases():
     suite = ROOT / "examples/lpbench.toml"
     done = lpbench("run", suite, "--metrics", "memory", "--device", "cpu", "--json")
@@ -162,10 +164,10 @@ def test_a_terminal_gets_a_progress_bar():
     process = python("-m", "lpbench", "run", suite, stderr=theirs, env={"CI": "", "TERM": "xterm"})
     os.close(theirs)
     drawn = b""
-    with pytest.raises(OSError):  # how a terminal says that the other end has closed
+    with contextlib.suppress(OSError):  # how a terminal says that the other end has closed
         while chunk := os.read(ours, 2**16):
             drawn += chunk
-        raise OSError
     os.close(ours)
-    assert b"timing" in drawn and b"left" in drawn
-    assert "floor" in finish(process).out.splitlines()[0]
+    assert b"timing" in drawn and b"left" in drawn and "━".encode() in drawn
+    done = finish(process)
+    assert (done.code, "floor" in done.out.splitlines()[0], "━" in done.out) == (0, True, False)

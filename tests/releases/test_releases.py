@@ -69,6 +69,7 @@ def test_the_program_runs():
     assert runpy.run_path(str(RELEASE / "program.py"))["chosen"].fits
 
 
+@pytest.mark.slow
 def test_the_suite_means_what_it_meant():
     pytest.importorskip("transformers")
     shutil.copytree(RELEASE, "copy")

@@ -113,6 +113,7 @@ def test_a_direct_call_never_reads_outside_the_weight():
         fused(torch.ones(1, 1), Head(torch.ones(3, 1)), torch.tensor([9]), 0)
 
 
+@pytest.mark.slow
 def test_other_cpus_and_a_package_folder_that_cannot_hold_the_cache(tmp_path):
     """Plain SSE2 with no F16C, and the strip shape of AVX-512, which LLVM splits to fit."""
     shutil.copytree(ROOT / "lpbench", "lpbench", ignore=shutil.ignore_patterns("__pycache__"))

@@ -14,6 +14,7 @@ from tests.support import lpbench
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # the most for one block
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_every_edge_case_in_the_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -32,6 +33,7 @@ def test_the_kernels_pass_every_edge_case_in_the_interpreter(monkeypatch):
         (torch.bfloat16, "*bf16", 1024, 32),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_compile_within_shared_memory(capability, dtype, pointer, rows, k):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -86,7 +88,7 @@ def test_routes():
 @pytest.mark.parametrize("k", [0, 20, 1000, -1])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_full_size_on_a_card(k, dtype):
-    from lpbench.measuring.cuda import set_precision
+    from lpbench.measuring.worker.hardware.cuda import set_precision
 
     set_precision()
     inputs = generate_inputs(Case(151936, 1536, 300, k, dtype), "cuda:0")

@@ -29,7 +29,12 @@ def test_generated_logits_are_bit_equal_in_any_tiling():
 
 
 def test_a_captures_id_follows_its_content():
-    assert describe_capture(capture()).id != describe_capture(capture()).id
+    def id_of(value):
+        same = {"hidden": torch.ones(2, 6, 8), "weight": torch.ones(90, 8)}
+        same["weight"][-1, -1] = value
+        return describe_capture(capture(**same)).id
+
+    assert id_of(1) == id_of(1) != id_of(2)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +56,7 @@ def test_a_pickle_is_not_opened():
         describe_capture(Path("dump.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_capture_and_a_model_from_a_folder_are_measured():
     transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models, pre_tokenizers
