@@ -16,10 +16,11 @@ from .engine.bench.schedule import Task
 from .engine.commands.gate import gate
 from .engine.commands.run import run_suite
 from .engine.options import Observer, Options
+from .gating.baselines import DEFAULT_FOLDER, read_baselines
 from .gating.judging import judge
 from .reporting import wording
+from .reporting.explaining import doubt, message
 from .reporting.report import Report
-from .runs.baselines import DEFAULT_FOLDER, read_baselines
 from .runs.schema import Measurement
 from .workloads.suite import read_suite
 
@@ -116,7 +117,7 @@ def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
     """A case that was dropped has no test of its own, so it fails the last one."""
     present = report.run.by_key()
     failures = [
-        f"{finding.metric} of {finding.name}: {finding.message}"
+        f"{finding.metric} of {finding.name}: {message(finding)}"
         + "".join(f"\n    + {wording.holder_line(holder)}" for holder in finding.grown)
         for finding in report.verdict.failures
         if finding.key == measurement.key or (is_last and finding.key not in present)
@@ -126,7 +127,7 @@ def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
     if measurement.status != "ok":
         pytest.skip(wording.outcome(measurement))
     if report.verdict.verdict == "unknown":
-        message = f"could not judge: {report.verdict.reason}"
+        said = f"could not judge: {doubt(report.verdict)}"
         if report.base and report.run.selection.only:  # a few cases alone may well be undecided
-            pytest.skip(message)
-        pytest.fail(message, pytrace=False)
+            pytest.skip(said)
+        pytest.fail(said, pytrace=False)

@@ -103,7 +103,9 @@ def python(*words, env=(), **settings):
     """Start a real Python process that can import this checkout."""
     return subprocess.Popen(
         [sys.executable, *map(str, words)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | dict(env),
+        env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        | {"PYTHONPATH": str(ROOT)}
+        | dict(env),
         **({"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | settings),
     )
 

@@ -12,7 +12,9 @@ from ..basics import units
 from ..basics.devices import parse_device
 from ..basics.errors import InputError
 from ..engine.options import Options
-from ..runs.schema import METRICS, Shard
+from ..metrics import GAUGES, METRICS
+from ..metrics.output import OUTPUT
+from ..runs.schema import Shard
 from ..workloads.suite import Suite, find_suite, read_suite
 
 T = TypeVar("T")
@@ -66,12 +68,12 @@ def add_suite(parser: argparse.ArgumentParser) -> None:
         parser, "--device", parse_device, "cpu, cuda, cuda:N or cuda-predicted (default: all found)"
     )
     add_only(parser)
-    measurable = ("latency", "memory", "output")
+    measurable = (*GAUGES, OUTPUT.name)
     add_list(
         parser,
         "--metrics",
         lambda name: units.parse_choice("metric", name, measurable),
-        "latency, memory or just output (default: all; outputs are always checked)",
+        f"{', '.join(GAUGES)} or just output (default: all; outputs are always checked)",
     )
     add_memory_limit(parser)
     add_timeout(parser)
@@ -94,7 +96,7 @@ def add_strictness(parser: argparse.ArgumentParser) -> None:
     add_list(
         parser,
         "--require",
-        lambda name: units.parse_choice("metric", name, METRICS),
+        lambda name: units.parse_choice("metric", name, tuple(METRICS)),
         "exit 3 unless these metrics were judged, such as latency,memory",
     )
     parser.add_argument("--strict", action="store_true", help="exit 3 if any case is inconclusive")

@@ -3,6 +3,8 @@
 import argparse
 
 from ..engine.commands.bisect import bisect
+from ..reporting import json_form
+from ..reporting.explaining import message
 from ..reporting.wording import holder_line
 from . import arguments as shared
 from .console import print_json, show
@@ -20,12 +22,12 @@ def main(arguments: argparse.Namespace) -> int:
     with progress() as observer:
         found = bisect(suite, arguments.good, arguments.bad, options, observer)
     if arguments.json:
-        print_json(found)
+        print_json(vars(found) | {"finding": found.finding and json_form.of_finding(found.finding)})
     elif found.finding is None:
         show(f"no regression was found between {arguments.good} and {arguments.bad}")
     else:
         finding = found.finding
-        show(f"{finding.metric} of {finding.name}: {finding.message}")
+        show(f"{finding.metric} of {finding.name}: {message(finding)}")
         for holder in finding.grown:
             show(f"    + {holder_line(holder)}")
         if found.first_bad:

@@ -5,9 +5,9 @@ import dataclasses
 from pathlib import Path
 
 from ..basics.errors import InputError
+from ..gating.baselines import best_baseline, read_baselines
 from ..gating.judging import judge, without_baseline
 from ..reporting.report import Report
-from ..runs.baselines import best_baseline, read_baselines
 from ..runs.storage import read_run
 from . import arguments as shared
 from .presenting import present

@@ -7,7 +7,7 @@ from prometheus_client import start_http_server
 
 from ..basics.errors import InputError
 from ..engine.options import Observer
-from ..gating.findings import Verdict
+from ..gating.verdict import Verdict
 from ..reporting.prometheus import Exporter
 from ..runs.schema import Measurement
 from .console import say

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..basics.errors import InputError
 from ..engine.bench.output import Output, default_path
-from ..reporting import markdown, text
+from ..reporting import json_form, markdown, text
 from ..reporting.report import Report
 from ..workloads.suite import Suite
 from .console import print_json, say
@@ -27,7 +27,7 @@ def present(report: Report, arguments: argparse.Namespace, **more_json: object) 
     if arguments.report:
         write_html(report, arguments.report)
     if arguments.json:  # last, so that an error above leaves one object and not two
-        print_json(more_json | vars(report.verdict))
+        print_json(more_json | json_form.of_verdict(report.verdict))
     return report.verdict.exit_code
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from ..basics.errors import InputError
 from ..basics.files import refuse_overwriting, write_atomically
 from ..basics.units import parse_choice, parse_percent
-from ..reporting import formats, markdown, wording
+from ..reporting import formats, json_form, markdown, wording
 from ..reporting.assembling import assemble
+from ..reporting.explaining import doubt
 from .arguments import typed
 from .console import print_json, say
 from .presenting import add_to_step_summary, write_html
@@ -42,7 +43,10 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.out and arguments.format != "html":
         refuse_overwriting(arguments.out, "a report", ".json")
     report = assemble(arguments.runs, arguments.baseline, arguments.pin, arguments.max_drift)
-    result: dict[str, object] = {"verdict": report.verdict.verdict, "drift": report.drift}
+    result: dict[str, object] = {
+        "verdict": report.verdict.verdict,
+        "drift": report.drift and json_form.of_verdict(report.drift),
+    }
     if arguments.format == "html":
         result["out"] = str(write_html(report, arguments.out or Path("reports")))
     else:
@@ -63,5 +67,5 @@ def main(arguments: argparse.Namespace) -> int:
     for finding in report.drift.failures:
         say(f"DRIFTED {finding.metric}: {finding.name}: {wording.explanation(finding)}")
     if report.drift.reason:
-        say(f"the drift could not be judged: {report.drift.reason}")
+        say(f"the drift could not be judged: {doubt(report.drift)}")
     return 0 if arguments.max_drift is None else report.drift.exit_code

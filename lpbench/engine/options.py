@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from ..basics.devices import Device
 from ..measuring.protocol import DEFAULT_TIMEOUT_SECONDS
+from ..metrics import GAUGES
+from ..metrics.metric import Source
+from ..metrics.output import OUTPUT
 from ..runs.schema import Measurement, Shard
 
 
@@ -12,7 +15,7 @@ from ..runs.schema import Measurement, Shard
 class Options:
     devices: tuple[Device, ...] = ()
     only: tuple[str, ...] = ()
-    metrics: tuple[str, ...] = ("latency", "memory")  # outputs are always checked
+    metrics: tuple[str, ...] = tuple(GAUGES)  # outputs are always checked
     memory_limit_bytes: int | None = None
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
     shard: Shard | None = None
@@ -22,12 +25,18 @@ class Options:
     strict: bool = False
     base_python: str | None = None
 
+    def needs(self, source: Source) -> bool:
+        return any(GAUGES[name].source is source for name in self.metrics)
+
     def flags(self) -> list[str]:
         """Those that repeat this run. Paths of this machine are left out."""
         values = [
             *(("--device", device) for device in self.devices),
             *(("--only", pattern) for pattern in self.only),
-            ("--metrics", self.metrics != Options.metrics and (",".join(self.metrics) or "output")),
+            (
+                "--metrics",
+                self.metrics != Options.metrics and (",".join(self.metrics) or OUTPUT.name),
+            ),
             ("--memory-limit", self.memory_limit_bytes),
             ("--timeout", self.timeout_seconds != Options.timeout_seconds and self.timeout_seconds),
             ("--shard", self.shard and f"{self.shard.index}/{self.shard.count}"),

@@ -1,1 +1,1 @@
-"""Statistics, limits and verdicts: pure functions of run files."""
+"""Verdicts, waivers, baselines and history, from run files alone."""

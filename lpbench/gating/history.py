@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..metrics import GAUGES
+from ..metrics.metric import Gauge
+from ..metrics.reasons import Cause, Reason
 from ..runs.comparability import machine_name
 from ..runs.schema import Measurement, Run
-from .findings import Verdict
 from .judging import judge
+from .verdict import Verdict
 
 STEP_DEVIATIONS = 4.5  # a history holds hundreds of series, each with hundreds of places to split
 
@@ -25,7 +28,7 @@ class Step:
 class Series:
     subject: Measurement  # the latest
     machine: str
-    metric: str
+    gauge: Gauge
     runs: tuple[int, ...]
     values: tuple[float, ...]
     steps: tuple[Step, ...]
@@ -37,23 +40,23 @@ def in_order(runs: list[Run]) -> list[Run]:
 
 def find_series(runs: list[Run]) -> list[Series]:
     """One for each measurement, metric and kind of machine. `runs` are in order."""
-    points: defaultdict[tuple[object, str, str], list[tuple[int, float]]] = defaultdict(list)
+    points: defaultdict[tuple[object, str, Gauge], list[tuple[int, float]]] = defaultdict(list)
     latest: dict[object, Measurement] = {}
     for index, run in enumerate(runs):
         machine = machine_name(run.environment)
         for each in run.measurements:
             latest[each.key] = each
-            for metric, value in (("latency", each.median_seconds), ("memory", each.peak_bytes)):
-                if value and each.status == "ok":
+            for gauge in GAUGES.values():
+                if (value := gauge.value(each)) and each.status == "ok":
                     where = "predicted" if each.predicted else machine
-                    points[each.key, where, metric].append((index, value))
+                    points[each.key, where, gauge].append((index, value))
     found = []
-    for (key, machine, metric), line in points.items():
+    for (key, machine, gauge), line in points.items():
         indices, values = zip(*line, strict=True)
-        limit = getattr(latest[key].limits, metric)
-        cuts = (_noisy_steps if metric == "latency" else _exact_steps)(np.log(values), limit)
+        limit = gauge.limit_of(latest[key])
+        cuts = (_noisy_steps if gauge.is_noisy else _exact_steps)(np.log(values), limit)
         steps = tuple(Step(indices[cut], ratio) for cut, ratio in cuts)
-        found.append(Series(latest[key], machine, metric, indices, values, steps))
+        found.append(Series(latest[key], machine, gauge, indices, values, steps))
     return found
 
 
@@ -63,13 +66,12 @@ def judge_drift(pinned: Run, run: Run, limit: float | None) -> Verdict:
     def limited(each: Measurement) -> Measurement:
         if limit is None:
             return each
-        limits = dataclasses.replace(each.limits, latency=limit, memory=limit)
-        return dataclasses.replace(each, limits=limits)
+        return dataclasses.replace(each, limits=each.limits | dict.fromkeys(GAUGES, limit))
 
     known = pinned.by_key()
     common = tuple(limited(each) for each in run.measurements if each.key in known)
     if not common:
-        return Verdict("unknown", (), "the pinned run has none of these cases; pin another")
+        return Verdict("unknown", (), Reason(Cause.NOTHING_PINNED))
     run = dataclasses.replace(
         run, measurements=common, waivers=(), require=(), strict=False, notes=()
     )

@@ -3,39 +3,32 @@
 import dataclasses
 from collections import defaultdict
 
-from ..basics.units import counted, format_bytes, format_limit, format_seconds
+from ..basics.units import counted, format_limit
+from ..metrics import GAUGES
+from ..metrics.findings import Finding
+from ..metrics.reasons import Cause, Reason
 from ..runs.schema import Run, Waiver
-from .findings import Finding
-
-_FORMATS = {
-    "latency": ("latency limit", format_limit),
-    "memory": ("memory limit", format_limit),
-    "peak_bytes": ("peak budget", format_bytes),
-    "seconds": ("time budget", format_seconds),
-}
 
 
 def apply_waivers(found: Finding, base: Run | None, run: Run) -> Finding:
-    if found.verdict != "regressed":
-        return found
-    refusals = []
-    for waiver in run.waivers:
+    refusal = None
+    for waiver in run.waivers if found.verdict == "regressed" else ():
         if waiver.metric == found.metric and found.matches([waiver.case]):
-            refusals.append(_refusal(waiver, found, base, run))
-            if not refusals[-1]:
+            refusal = _refusal(waiver, found, base, run)
+            if refusal is None:
                 return dataclasses.replace(found, waived=waiver.reason or "no reason given")
-    return dataclasses.replace(found, message="; ".join([found.message, *refusals[-1:]]))
+    return dataclasses.replace(found, refusal=refusal) if refusal else found
 
 
-def _refusal(waiver: Waiver, found: Finding, base: Run | None, run: Run) -> str:
+def _refusal(waiver: Waiver, found: Finding, base: Run | None, run: Run) -> Reason | None:
     if waiver.once and base and waiver in base.waivers:
-        return "its waiver was for an earlier change, which the base has too"
+        return Reason(Cause.WAIVER_LAPSED)
     # By the run's own date, so that comparing the files later gives the same verdict.
     if waiver.expires and run.started[:10] > waiver.expires:
-        return f"its waiver expired on {waiver.expires}"
+        return Reason(Cause.WAIVER_EXPIRED, waiver.expires)
     if waiver.up_to is not None and (found.ratio is None or found.ratio > 1 + waiver.up_to):
-        return f"its waiver covers only up to {format_limit(waiver.up_to)}"
-    return ""
+        return Reason(Cause.WAIVER_EXCEEDED, figure=waiver.up_to)
+    return None
 
 
 def rule_changes(base: Run, run: Run) -> list[str]:
@@ -44,11 +37,15 @@ def rule_changes(base: Run, run: Run) -> list[str]:
     for new in run.measurements:
         if (old := known.get(new.key)) is None:
             continue
-        for field, (name, show) in _FORMATS.items():
-            before, after = getattr(old.limits, field), getattr(new.limits, field)
-            if before is not None and (after is None or after > before):
-                now = "none" if after is None else show(after)
-                changes[f"the {name} was loosened from {show(before)} to {now}"] += 1
+        for gauge in GAUGES.values():
+            for name, read, show in (
+                (f"{gauge.name} limit", gauge.limit_of, format_limit),
+                (f"{gauge.budget and gauge.budget.key} budget", gauge.budget_of, gauge.unit.show),
+            ):
+                was, bound = read(old), read(new)
+                if was is not None and (bound is None or bound > was):
+                    now = "none" if bound is None else show(bound)
+                    changes[f"the {name} was loosened from {show(was)} to {now}"] += 1
         for field in ("options", "declared"):
             before, after = getattr(old, field), getattr(new, field)
             if before != after and old.status != "skipped":

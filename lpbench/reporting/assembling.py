@@ -4,9 +4,10 @@ import gc
 from pathlib import Path
 
 from ..basics.errors import InputError
+from ..gating.baselines import best_baseline, read_baselines
 from ..gating.history import in_order, judge_drift
 from ..gating.judging import judge, without_base
-from ..runs.baselines import best_baseline, read_baselines
+from ..metrics.reasons import Cause, Reason
 from ..runs.comparability import fingerprint
 from ..runs.schema import Run
 from ..runs.storage import find_run_files, read_paired_base, read_run
@@ -55,9 +56,7 @@ def assemble(
     if base is None and run.baseline:
         base = best_baseline(read_baselines(Path(run.baseline), run.suite), run)
     if base is None and (run.baseline or run.side == "new"):
-        verdict = without_base(
-            run, "this is a gate's run and its base is not here; give --baseline"
-        )
+        verdict = without_base(run, Reason(Cause.BASE_MISSING))
     else:
         verdict = judge(base, run)
     return Report(run, base, verdict, history, pinned, drift)

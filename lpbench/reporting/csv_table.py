@@ -3,23 +3,22 @@
 import csv
 import io
 
+from ..metrics import GAUGES
 from ..runs.frames import COLUMNS, tidy_rows
 from .report import Report
-
-_METRICS = ("latency", "memory")
 
 
 def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    extra = [f"{metric}_{part}" for metric in _METRICS for part in ("verdict", "ratio")]
+    extra = [f"{metric}_{part}" for metric in GAUGES for part in ("verdict", "ratio")]
     writer.writerow([*COLUMNS, *extra])
     findings = {row.new.key: row.findings for row in report.rows}
     runs = report.history or [run for run in (report.base, report.run) if run]
     for run in runs:
         for measurement, values in zip(run.measurements, tidy_rows(run), strict=True):
             found = [
-                findings[measurement.key].get(m) if run is report.run else None for m in _METRICS
+                findings[measurement.key].get(m) if run is report.run else None for m in GAUGES
             ]
             judged = [part for f in found for part in ((f.verdict, f.ratio) if f else ("", ""))]
             writer.writerow(map(_as_text, (*values, *judged)))

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from xml.etree import ElementTree as ET
 
-from ..gating.findings import Finding
+from ..metrics.findings import Finding
 from ..runs.schema import Key
 from . import wording
+from .explaining import doubt
 from .report import Report
 from .wording import printable
 
@@ -34,7 +35,7 @@ def render(report: Report) -> str:
         ET.SubElement(test, "system-out").text = "\n".join(lines)
     if report.verdict.verdict == "unknown":  # or a gate that could not judge would look green
         test = ET.SubElement(suite, "testcase", classname="lpbench", name="verdict")
-        ET.SubElement(test, "error", message=printable(report.verdict.reason))
+        ET.SubElement(test, "error", message=printable(doubt(report.verdict)))
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

@@ -3,9 +3,10 @@
 import html
 import re
 
-from ..gating.findings import Finding
+from ..metrics.findings import Finding
 from ..runs.comparability import machine_name
 from . import wording
+from .columns import figure_columns
 from .report import Report, Row
 
 COMMENT_BYTES = 65_000  # GitHub takes 65,536 characters in a comment ...
@@ -63,25 +64,19 @@ def _findings(findings: list[Finding]) -> list[str]:
 
 
 def _everything(report: Report) -> list[str]:
-    def cells(row: Row) -> dict[str, str]:
-        return {
-            "Case": f"{row.new.case_id} on {row.new.device}",
-            "Variant": row.new.variant,
-            "Latency before": wording.latency(row.old),
-            "Latency": wording.latency(row.new),
-            "Latency change": wording.change(row, "latency"),
-            "Speed-up": wording.times(row.speedup),
-            "Times the floor": wording.times(row.floor_multiple),
-            "Peak before": wording.peak(row.old),
-            "Peak": wording.peak(row.new),
-            "Peak change": wording.change(row, "memory"),
-            "Result": row.mark,
-            "Output": wording.outcome(row.new),
-        }
+    figures = figure_columns(report, with_before=True)
 
-    rows = [cells(row) for row in report.rows]
-    used = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    return _table(used, [_line([escape(row[name]) for name in used]) for row in rows])
+    def cells(row: Row) -> list[str]:
+        names = f"{row.new.case_id} on {row.new.device}", row.new.variant
+        return [
+            *names,
+            *(column.text(row) for column in figures),
+            row.mark,
+            wording.outcome(row.new),
+        ]
+
+    titles = ["Case", "Variant", *(column.title for column in figures), "Result", "Output"]
+    return _table(titles, [_line(list(map(escape, cells(row)))) for row in report.rows])
 
 
 def _table(headers: list[str], lines: list[str]) -> list[str]:

@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..gating.findings import EXIT_CODES, Verdict
+from ..gating.verdict import EXIT_CODES, Verdict
+from ..metrics import GAUGES
 from ..runs.schema import Key, Measurement, Status
 from .report import Report
 
@@ -87,19 +88,15 @@ class Exporter(Collector):
             self.final_scrape.set()
 
     def _figures(self, measurements: list[Measurement]) -> Iterator[Metric]:
-        latency = GaugeMetricFamily(
-            "lpbench_latency_seconds", "Median time of a call.", labels=_LABELS
-        )
-        peak = GaugeMetricFamily(
-            "lpbench_peak_bytes", "Peak memory of a call.", labels=[*_LABELS, "source"]
-        )
-        for each in measurements:
-            if each.status == "ok" and each.median_seconds is not None:
-                latency.add_metric([self.suite, *each.key], each.median_seconds)
-            if each.status == "ok" and each.peak_bytes is not None:
-                source = "predicted" if each.predicted else "measured"
-                peak.add_metric([self.suite, *each.key, source], each.peak_bytes)
-        yield from (latency, peak)
+        for gauge in GAUGES.values():
+            name = f"lpbench_{gauge.figure.replace(' ', '_')}_{gauge.unit.name}"
+            labels = [*_LABELS, *["source"] * gauge.is_predicted]
+            family = GaugeMetricFamily(name, gauge.description, labels=labels)
+            for each in measurements:
+                if each.status == "ok" and (value := gauge.value(each)) is not None:
+                    source = "predicted" if each.predicted else "measured"
+                    family.add_metric([self.suite, *each.key, source][: len(labels)], value)
+            yield family
 
     def _judgement(self, verdict: Verdict) -> Iterator[Metric]:
         overall = GaugeMetricFamily(

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..gating.findings import Finding, Verdict
+from ..gating.verdict import Verdict, severity
+from ..metrics.findings import Finding
 from ..runs.schema import Key, Measurement, Run
 
 
@@ -22,7 +23,7 @@ class Row:
         """The one word that matters most about it."""
         if self.new.status != "ok":
             return self.new.status
-        worst = min(self.findings.values(), key=lambda finding: finding.severity, default=None)
+        worst = min(self.findings.values(), key=severity, default=None)
         if worst is None or worst.verdict in ("unchanged", "not_comparable"):
             return "ok"
         return "waived" if worst.waived else worst.verdict
@@ -42,7 +43,7 @@ class Report:
         """The rows of each case and device."""
         old = self.base.by_key() if self.base else {}
         findings: defaultdict[Key, dict[str, Finding]] = defaultdict(dict)
-        for finding in sorted(self.verdict.findings, key=lambda each: each.severity):
+        for finding in sorted(self.verdict.findings, key=severity):
             findings[finding.key].setdefault(finding.metric, finding)
         groups: defaultdict[tuple[str, str], list[Measurement]] = defaultdict(list)
         for each in self.run.measurements:
@@ -76,10 +77,6 @@ class Report:
     def rows(self) -> list[Row]:
         return [row for rows in self.cases.values() for row in rows]
 
-    @property
-    def has_floor(self) -> bool:
-        return any(each.is_floor for each in self.run.measurements)
-
     @cached_property
     def changes(self) -> list[Finding]:
         """Only what changed, worst first."""
@@ -91,7 +88,7 @@ class Report:
 
     def _findings(self, *verdicts: str) -> list[Finding]:
         shown = [each for each in self.verdict.findings if each.verdict in verdicts]
-        return sorted(shown, key=lambda finding: finding.severity)
+        return sorted(shown, key=severity)
 
 
 def _floors(run: Run) -> dict[tuple[str, str], float]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from . import wording
-from .report import Report, Row
+from .columns import figure_columns
+from .report import Report
 from .wording import printable
 
 MOST_FINDINGS = 20  # of the changes that do not fail; every failure is shown
@@ -23,24 +24,15 @@ def columns(rows: Sequence[Sequence[object]], align: str) -> list[str]:
 
 
 def table(report: Report) -> str:
-    def cells(row: Row) -> dict[str, str]:
-        return {
-            "variant": row.new.variant,
-            "latency": wording.latency(row.new),
-            "vs base": wording.change(row, "latency"),
-            "speed-up": wording.times(row.speedup),
-            "floor": wording.times(row.floor_multiple),
-            "peak": wording.peak(row.new),
-            "vs base ": wording.change(row, "memory"),
-            "output": wording.outcome(row.new)[:100],
-        }
-
-    rows = [cells(row) for row in report.rows]
-    if not rows:
+    if not report.rows:
         return ""
-    used = [name for name in rows[0] if any(row[name] for row in rows)]
-    align = "".join("<" if name in ("variant", "output") else ">" for name in used)
-    header, *body = columns([used, *([row[name] for name in used] for row in rows)], align)
+    figures = figure_columns(report)
+    titles = ["variant", *(column.short_title for column in figures), "output"]
+    rows = [
+        [row.new.variant, *(column.text(row) for column in figures), wording.outcome(row.new)[:100]]
+        for row in report.rows
+    ]
+    header, *body = columns([titles, *rows], f"<{'>' * len(figures)}<")
     lines, remaining = [f"  {header}"], iter(body)
     for (case_id, device), group in report.cases.items():
         lines += [printable(f"{case_id} on {device}"), *(f"  {next(remaining)}" for _ in group)]

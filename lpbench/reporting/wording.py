@@ -4,9 +4,15 @@ import re
 import shlex
 from collections import Counter
 
-from ..basics.units import counted, format_bytes, format_change, format_seconds
-from ..gating.findings import Finding, Verdict
+from ..basics.units import counted, format_bytes, format_change
+from ..gating.verdict import Verdict
+from ..metrics import GAUGES
+from ..metrics.coverage import COVERAGE
+from ..metrics.findings import Finding
+from ..metrics.metric import Gauge, Source
+from ..metrics.output import OUTPUT
 from ..runs.schema import Holder, Measurement, Run
+from .explaining import doubt, message
 from .report import Report, Row
 
 HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
@@ -26,18 +32,14 @@ def tally(report: Report) -> str:
     order: tuple[str, ...]
     if report.base:
         # A measurement with no output, or a new one, already shows in its other findings.
-        judged = [
-            f
-            for f in verdict.findings
-            if f.metric in ("latency", "memory") or f.verdict == "regressed"
-        ]
+        judged = [f for f in verdict.findings if f.metric in GAUGES or f.verdict == "regressed"]
         counts = Counter("waived" if f.waived else f.verdict.replace("_", " ") for f in judged)
         order = ("regressed", "waived", "improved", "unchanged", "inconclusive", "not comparable")
     else:
         counts = Counter(
             "predicted" if m.predicted and m.status == "ok" else m.status for m in run.measurements
         )
-        counts["over budget"] = sum(f.fails and f.metric != "output" for f in verdict.findings)
+        counts["over budget"] = sum(f.fails and f.metric in GAUGES for f in verdict.findings)
         order = ("wrong", "crashed", "timeout", "over budget", "ok", "predicted", "oom", "skipped")
     parts = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
     scope = counted(len(run.measurements), "measurement")
@@ -47,7 +49,7 @@ def tally(report: Report) -> str:
     elif full := sum(each.status == "oom" for each in run.measurements):
         scope += f", {full:,} of them out of memory"
     summary = f"{parts} ({scope})" if parts else scope
-    return f"{verdict.reason}. {summary}" if verdict.reason else summary
+    return f"{doubt(verdict)}. {summary}" if verdict.reason else summary
 
 
 def label(finding: Finding) -> str:
@@ -55,7 +57,7 @@ def label(finding: Finding) -> str:
 
 
 def explanation(finding: Finding) -> str:
-    return finding.message + (f"; waived: {finding.waived}" if finding.waived else "")
+    return message(finding) + (f"; waived: {finding.waived}" if finding.waived else "")
 
 
 def holder_line(holder: Holder) -> str:
@@ -66,9 +68,9 @@ def holder_line(holder: Holder) -> str:
 def left_out(verdict: Verdict) -> list[str]:
     """What could not be compared, grouped by the reason."""
     reasons = Counter(
-        (finding.metric, finding.message)
+        (finding.metric, message(finding))
         for finding in verdict.findings
-        if finding.verdict == "not_comparable" and finding.metric != "output"
+        if finding.verdict == "not_comparable" and finding.metric != OUTPUT.name
     )
     return [
         f"{metric} of {counted(count, 'measurement')} is not comparable: {reason}"
@@ -77,7 +79,7 @@ def left_out(verdict: Verdict) -> list[str]:
 
 
 def reproduce(run: Run, finding: Finding) -> str:
-    if not run.command or finding.metric == "coverage":
+    if not run.command or finding.metric == COVERAGE.name:
         return run.command
     try:
         words = shlex.split(run.command)
@@ -90,15 +92,12 @@ def reproduce(run: Run, finding: Finding) -> str:
     return shlex.join([*(w for i, w in enumerate(words) if i not in dropped), "--only", pattern])
 
 
-def latency(measurement: Measurement | None) -> str:
-    seconds = measurement.median_seconds if measurement and measurement.status == "ok" else None
-    return "" if seconds is None else format_seconds(seconds)
-
-
-def peak(measurement: Measurement | None) -> str:
-    if measurement is None or measurement.peak_bytes is None:
-        return "out of memory" if measurement and measurement.status == "oom" else ""
-    return format_bytes(measurement.peak_bytes) + (" (predicted)" if measurement.predicted else "")
+def figure(gauge: Gauge, measurement: Measurement | None) -> str:
+    if measurement is None:
+        return ""
+    if (value := gauge.value(measurement)) is None:
+        return "out of memory" * (measurement.status == "oom" and gauge.source is Source.METER)
+    return gauge.unit.show(value) + " (predicted)" * measurement.predicted
 
 
 def times(ratio: float | None) -> str:
@@ -115,6 +114,6 @@ def change(row: Row, metric: str) -> str:
 def outcome(measurement: Measurement) -> str:
     """How its output matched, or why it has none."""
     if measurement.status != "ok":
-        return f"{measurement.status}: {measurement.reason}"
+        return measurement.outcome
     route = measurement.details.get("route")
     return measurement.check + (f"; route: {route}" if route else "")

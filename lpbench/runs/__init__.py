@@ -1,1 +1,1 @@
-"""The run file: schema, storage, baselines, shards and pandas frames."""
+"""The run file: schema, storage, shards and pandas frames."""

@@ -10,18 +10,11 @@ from ..basics.devices import Device
 from ..basics.units import format_k
 
 FORMAT = 1
-METRICS = ("latency", "memory", "output", "coverage")
 
 Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
 Key = tuple[str, str, str]  # case_id, variant, device
-
-
-@dataclass(frozen=True)
-class Limits:
-    latency: float = 0.05  # growth over the base, as a fraction
-    memory: float = 0.01
-    peak_bytes: int | None = None  # absolute budgets
-    seconds: float | None = None
+# Growth over the base as a fraction, by metric; and absolute budgets, by their field.
+Limits = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ class Measurement(Subject):
     scored_only: bool = False  # top tokens were asked for, and it declares that it gives none
     options: dict[str, Any] = field(default_factory=dict)
     declared: dict[str, Any] = field(default_factory=dict)
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
@@ -113,6 +106,14 @@ class Measurement(Subject):
     @property
     def median_seconds(self) -> float | None:
         return statistics.median(self.seconds) if self.seconds else None
+
+    @property
+    def is_broken(self) -> bool:
+        return self.status in ("wrong", "crashed", "timeout")
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.status}: {self.reason}"
 
     @property
     def is_floor(self) -> bool:

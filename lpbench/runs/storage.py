@@ -123,7 +123,7 @@ def _measurement(entry: Any, accounts: bool) -> Measurement:
         0 <= (size or 0) < 2**63 for size in (*sizes, found.vocab, found.hidden, found.rows)
     ):
         raise InputError("a size is negative or absurdly large")
-    if min(found.limits.latency, found.limits.memory) < 0:
+    if min(filter(None, found.limits.values()), default=0) < 0:
         raise InputError("limits: a limit cannot be negative")
     if any(len(each) not in (0, len(found.seconds)) for each in (found.rounds, found.processes)):
         raise InputError("rounds and processes must have one entry for each sample in seconds")

@@ -4,30 +4,30 @@ import datetime
 from typing import Any
 
 from ..basics.errors import InputError
-from ..basics.units import parse_bytes, parse_choice, parse_percent, parse_seconds
-from ..runs.schema import METRICS, Waiver
+from ..basics.units import parse_choice, parse_percent
+from ..metrics import GAUGES, METRICS
+from ..runs.schema import Limits, Waiver
 from .tables import Table, parse_flag, parse_text
 
-_LIMITS = {
-    "latency": parse_percent,
-    "memory": parse_percent,
-    "peak": parse_bytes,
-    "time": parse_seconds,
-}
-_FIELDS = {"peak": "peak_bytes", "time": "seconds"}
+_BUDGETS = {gauge.budget: gauge.unit for gauge in GAUGES.values() if gauge.budget}
+DEFAULT_LIMITS: Limits = {name: gauge.default_limit for name, gauge in GAUGES.items()}
+DEFAULT_LIMITS |= {budget.field: None for budget in _BUDGETS}
 
 
-def parse_limits(value: object) -> dict[str, Any]:
-    """The fields of `Limits` that this table sets."""
-    given = Table(value, tuple(_LIMITS)).present(dict(_LIMITS))
-    return {_FIELDS.get(key, key): limit for key, limit in given.items()}
+def parse_limits(value: object) -> Limits:
+    """Only those that this table sets."""
+    parsers: dict[str, Any] = dict.fromkeys(GAUGES, parse_percent)
+    parsers |= {budget.key: unit.parse for budget, unit in _BUDGETS.items()}
+    fields = {budget.key: budget.field for budget in _BUDGETS}
+    given = Table(value, tuple(parsers)).present(parsers)
+    return {fields.get(key, key): limit for key, limit in given.items()}
 
 
 def parse_waiver(value: object) -> Waiver:
     table = Table(value, tuple(Waiver.__dataclass_fields__))
     return Waiver(
         case=table.need("case", parse_text),
-        metric=table.need("metric", lambda name: parse_choice("metric", name, METRICS)),
+        metric=table.need("metric", lambda name: parse_choice("metric", name, tuple(METRICS))),
         reason=table.need("reason", parse_text),
         up_to=table.get("up_to", parse_percent, None),
         expires=table.get("expires", _parse_date, None),

@@ -13,7 +13,7 @@ from ..basics.units import parse_count, parse_seconds
 from ..runs.schema import Limits, Waiver
 from .cases import Case
 from .grids import Grid, Source, parse_grid
-from .policy import parse_limits, parse_waiver
+from .policy import DEFAULT_LIMITS, parse_limits, parse_waiver
 from .specs import BUILT_IN, VariantSpec, parse_variant
 from .tables import Table, each, numbered
 
@@ -51,7 +51,7 @@ class Suite:
         found: dict[Case, dict[str, Limits]] = {}
         for number, grid in enumerate(self.grids, 1):
             limits = {
-                name: Limits(**(self.limits | grid.limits | self.variants[name].limits))
+                name: DEFAULT_LIMITS | self.limits | grid.limits | self.variants[name].limits
                 for name in grid.variants or self.variants
             }
             with located(f"{self.path}: grid: entry {number}"):
@@ -134,6 +134,5 @@ def _parse(path: Path, text: str, table: Table, folder: Path) -> Suite:
 def _tighter(known: Limits | None, other: Limits) -> Limits:
     if known is None:
         return other
-    pairs = zip(vars(known).values(), vars(other).values(), strict=True)
-    least: list[Any] = [min((x for x in pair if x is not None), default=None) for pair in pairs]
-    return Limits(*least)
+    pairs = {name: (known[name], other[name]) for name in known}
+    return {n: min((x for x in pair if x is not None), default=None) for n, pair in pairs.items()}

@@ -10,14 +10,14 @@ from lpbench.engine.commands.bisect import narrow
 from lpbench.engine.options import Observer
 from lpbench.engine.passes.timing import Pace, time_paired
 from lpbench.measuring.protocol import Sample
-from lpbench.runs.schema import Limits, Shard
+from lpbench.runs.schema import Shard
 from lpbench.workloads.cases import Case
 from lpbench.workloads.specs import VariantSpec
 
 
 def task(rows, k=0):
     case = Case(1000, 8, rows, k)
-    return Task(**case.subject_fields("v", CPU), case=case, limits=Limits())
+    return Task(**case.subject_fields("v", CPU), case=case, limits={})
 
 
 def timed(durations, tasks, budget):

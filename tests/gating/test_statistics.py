@@ -7,7 +7,7 @@ from scipy import stats
 
 from lpbench.gating.history import find_series, judge_drift
 from lpbench.gating.judging import judge
-from lpbench.gating.statistics import judge_paired, trimmed_mean
+from lpbench.metrics.statistics import judge_paired, trimmed_mean
 from tests.support import MACHINE, measured, run_of
 
 
@@ -62,7 +62,7 @@ def test_history_marks_real_steps_and_not_noise_or_one_slow_run():
         for i in range(60)
     ]
     runs.append(run_of(measured(ms=50), environment=MACHINE | {"cpu": "Chip B"}))
-    steps = [(line.metric, [step.run for step in line.steps]) for line in find_series(runs)]
+    steps = [(line.gauge.name, [step.run for step in line.steps]) for line in find_series(runs)]
     assert steps == [("latency", [40]), ("memory", [22]), ("latency", []), ("memory", [])]
 
 

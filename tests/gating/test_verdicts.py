@@ -4,7 +4,8 @@ import pytest
 
 from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
-from lpbench.runs.schema import Holder, Limits, Selection, Waiver
+from lpbench.reporting.explaining import message
+from lpbench.runs.schema import Holder, Selection, Waiver
 from tests.support import MACHINE, MIB, failed, measured, pair_of, run_of
 
 
@@ -38,8 +39,8 @@ def test_an_unchanged_run_has_a_finding_for_every_metric():
         (failed("timeout"), "output", "regressed", 1),
         (failed("oom"), "memory", "regressed", 1),
         (failed("skipped"), "coverage", "regressed", 1),
-        (measured(limits=Limits(peak_bytes=99 * MIB)), "memory", "regressed", 1),
-        (measured(limits=Limits(seconds=0.009)), "latency", "regressed", 1),
+        (measured(limits={"peak_bytes": 99 * MIB}), "memory", "regressed", 1),
+        (measured(limits={"seconds": 0.009}), "latency", "regressed", 1),
     ],
 )
 @pytest.mark.parametrize("make", [pair_of, lambda old, new: (run_of(*old), run_of(*new))])
@@ -94,7 +95,7 @@ def test_a_waiver_holds_only_within_its_terms(waiver, code):
 
 
 def test_a_waiver_of_some_growth_does_not_lift_a_budget():
-    new = measured(peak=120 * MIB, limits=Limits(peak_bytes=110 * MIB))
+    new = measured(peak=120 * MIB, limits={"peak_bytes": 110 * MIB})
     assert paired(measured(), new, waivers=(Waiver("a", "memory", "why", 0.5),)).exit_code == 1
 
 
@@ -104,8 +105,8 @@ def test_other_hardware_leaves_only_float32_memory_comparable():
     verdict = judge(base, run_of(*cases))
     found = {(each.case_id, each.metric): each for each in verdict.findings}
     assert (verdict.exit_code, found["a", "memory"].verdict) == (0, "unchanged")
-    assert found["half", "memory"].message == "isa was amx, is avx2"
-    assert "cpu was Chip B, is Chip A" in found["a", "latency"].message
+    assert message(found["half", "memory"]) == "isa was amx, is avx2"
+    assert "cpu was Chip B, is Chip A" in message(found["a", "latency"])
     assert judge(base, run_of(*cases, require=("latency",))).exit_code == 3
     assert judge(base, run_of(measured(peak=200 * MIB), cases[1])).exit_code == 1
 
@@ -143,7 +144,7 @@ def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
 
 def test_loosened_limits_and_new_waivers_are_reported():
     verdict = paired(
-        measured(), measured(limits=Limits(0.5)), waivers=(Waiver("a", "memory", "why"),)
+        measured(), measured(limits={"latency": 0.5}), waivers=(Waiver("a", "memory", "why"),)
     )
     assert verdict.notes == (
         "the latency limit was loosened from 5% to 50% for 1 measurement",
@@ -157,7 +158,7 @@ def test_a_memory_finding_shows_what_is_new_although_lines_moved():
     new = measured(peak=131 * MIB, holders=(Holder("mm", 100 * MIB, "a.py:4", "x = y @ w"), added))
     (finding,) = paired(old, new).failures
     assert (finding.grown, finding.ratio) == ((added,), 1.31)
-    assert finding.message == "peak 100 MiB -> 131 MiB (+31.0%, limit 1%)"
+    assert message(finding) == "peak 100 MiB -> 131 MiB (+31.0%, limit 1%)"
 
 
 def test_a_base_that_failed_while_timed_still_has_its_peak():

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def test_sort_filter_and_follow_a_link(page, tmp_path):
     )
     assert page.locator("#plots svg").count() >= 6
     for expected in ("8.01 ms", "1.00 s"):
-        page.get_by_role("button", name="Latency").click()
+        page.get_by_role("button", name=re.compile(r"^Latency\W*$")).click()
         assert column(5).first.inner_text() == expected
     page.fill("#filter", "A|B rows100")
     assert column(2).count() == 2

@@ -6,7 +6,7 @@ import pytest
 
 from lpbench import load_runs
 from lpbench.basics.errors import InputError
-from lpbench.runs.baselines import accept, best_baseline, read_baselines
+from lpbench.gating.baselines import accept, best_baseline, read_baselines
 from lpbench.runs.merging import merge
 from lpbench.runs.schema import Holder, Selection, Shard, Waiver
 from lpbench.runs.storage import read_run, write_pair

@@ -5,7 +5,6 @@ import pytest
 
 from lpbench.basics.errors import InputError
 from lpbench.basics.units import parse_bytes
-from lpbench.runs.schema import Limits
 from lpbench.workloads.cases import Case
 from lpbench.workloads.suite import BUNDLED, find_suite, read_suite
 from tests.support import GRID, write
@@ -99,8 +98,10 @@ def test_a_variants_limits_beat_a_grids_which_beat_the_suites():
         '[variants]\nnaive = {}\nfused = { limits = { memory = "3%" } }\n'
         f'{GRID}limits = {{ memory = "2%", peak = "1KiB" }}'
     )
-    assert read(text)[1] == {
-        Case(500, 16, 8, 3): {"naive": Limits(0.09, 0.02, 1024), "fused": Limits(0.09, 0.03, 1024)}
+    found = read(text)[1][Case(500, 16, 8, 3)]
+    assert {name: (x["latency"], x["memory"], x["peak_bytes"]) for name, x in found.items()} == {
+        "naive": (0.09, 0.02, 1024),
+        "fused": (0.09, 0.03, 1024),
     }
 
 

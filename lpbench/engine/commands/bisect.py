@@ -6,9 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...basics.errors import InputError
-from ...gating.findings import DECIDED, Finding
-from ...gating.judging import BROKEN, judge
-from ...runs.schema import Limits, Measurement
+from ...gating.judging import judge
+from ...gating.verdict import severity
+from ...metrics import GAUGES
+from ...metrics.coverage import COVERAGE
+from ...metrics.findings import DECIDED, Finding
+from ...metrics.reasons import Cause, Reason
+from ...reporting.explaining import message
+from ...runs.schema import Key, Measurement, Status
 from ...workloads.suite import Suite
 from ..bench.places import require_repository
 from ..options import Observer, Options
@@ -32,35 +37,41 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
     if not commits or repository.git("rev-list", "-1", f"{bad}..{good}"):
         raise InputError("GOOD must be an ancestor of BAD; check their order")
 
+    statuses: dict[tuple[str, Key], Status] = {}
+
     def findings(commit: str, narrowed: Options) -> list[Finding]:
         base, run = run_pair(suite, good, narrowed, Observer(), candidate=commit)
         assert base is not None
-        broken = {each.key for each in base.measurements if each.status in BROKEN}
+        statuses.update({(commit, each.key): each.status for each in run.measurements})
+        broken = {each.key for each in base.measurements if each.is_broken}
         changed = tuple(_without_budgets(m) for m in run.measurements if m.key not in broken)
         found = judge(base, dataclasses.replace(run, measurements=changed, waivers=())).findings
-        return sorted((f for f in found if f.metric != "coverage"), key=lambda f: f.severity)
+        return sorted((f for f in found if f.metric != COVERAGE.name), key=severity)
 
     observer.stage("bisecting", 1 + (len(commits) - 1).bit_length())
     overall = findings(bad, options)
     if not overall or not overall[0].fails:
-        if not any(each.verdict in DECIDED and each.metric != "output" for each in overall):
+        if not any(each.verdict in DECIDED and each.metric in GAUGES for each in overall):
             raise InputError("nothing could be compared between GOOD and BAD; check that both run")
         return Bisection(None, (), (), None)
     target = overall[0]
     observer.step(f"{bad[:10]} is bad: {target.metric} of {target.name}")
-    metrics = () if target.metric == "output" else (target.metric,)
+    metrics = (target.metric,) if target.metric in GAUGES else ()
     narrowed = dataclasses.replace(options, only=(glob.escape(target.name),), metrics=metrics)
     seen = {bad: target}
 
     def is_bad(commit: str) -> bool | None:
-        unknown = dataclasses.replace(target, verdict="inconclusive", message="GOOD did not run")
+        reason = Reason(Cause.FAILED_IN_BASE, "it did not run")
+        unknown = dataclasses.replace(target, verdict="inconclusive", reason=reason)
         found = next((f for f in findings(commit, narrowed) if f.metric == target.metric), unknown)
         # While looking for a wrong output, a commit that crashes does not run either.
-        other_fault = found.fails and not metrics and found.message[:5] != target.message[:5]
+        other_fault = (
+            found.fails and not metrics and statuses[commit, found.key] != statuses[bad, found.key]
+        )
         answer = found.fails if found.verdict in DECIDED and not other_fault else None
         seen[commit] = found
         word = (
-            f"is skipped: {found.message}"
+            f"is skipped: {message(found)}"
             if answer is None
             else f"is {'bad' if answer else 'good'}"
         )
@@ -76,7 +87,7 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
 
 def _without_budgets(measurement: Measurement) -> Measurement:
     """GOOD may be over a budget too, so only a change can tell the commits apart."""
-    limits = Limits(measurement.limits.latency, measurement.limits.memory)
+    limits = {name: limit for name, limit in measurement.limits.items() if name in GAUGES}
     return dataclasses.replace(measurement, limits=limits)
 
 

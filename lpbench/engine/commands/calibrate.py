@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from ...basics.errors import InputError
 from ...basics.units import format_limit
-from ...gating.findings import Verdict
 from ...gating.judging import judge
+from ...gating.verdict import Verdict
+from ...metrics.latency import LATENCY
 from ...runs.schema import Key
 from ...workloads.suite import Suite
 from ..bench.bench import Bench
@@ -63,7 +64,7 @@ def calibrate(
         what = f"{format_limit(size)} slower" if size else "unchanged"
         observer.step(f"{what}: {trial.verdict.verdict} in {trial.seconds:.0f} s")
     plain = trials.pop(0.0)
-    cases = [f for trial in plain for f in trial.verdict.findings if f.metric == "latency"]
+    cases = [f for trial in plain for f in trial.verdict.findings if f.metric == LATENCY.name]
     limits = sorted(max(0, each.high - 1) for each in cases if each.high)
     seconds = [trial.seconds for group in (plain, *trials.values()) for trial in group]
     return Calibration(
@@ -113,6 +114,6 @@ def _detection(slowdown: float, trials: list[_Trial]) -> Detection:
         each.verdict
         for trial in trials
         for each in trial.verdict.findings
-        if each.metric == "latency" and each.key == trial.planted
+        if each.metric == LATENCY.name and each.key == trial.planted
     ]
     return Detection(slowdown, len(trials), found.count("regressed"), found.count("unchanged"))

@@ -9,7 +9,6 @@ from ...capacity.plans import Plan, Wishes
 from ...measuring import requests
 from ...measuring.parent.crew import Crew
 from ...measuring.protocol import Fault
-from ...runs.schema import Limits
 from ...workloads.cases import Case
 from ...workloads.specs import VariantSpec
 from ..bench.record import Record
@@ -41,7 +40,7 @@ def _fastest(crew: Crew, case: Case, device: Device, plans: list[Plan], observer
     for plan in plans:
         name = " ".join([plan.variant, *(f"{key}={value}" for key, value in plan.options.items())])
         specs[name] = VariantSpec(name, plan.variant, options=plan.options)
-        tasks.append(Task(**case.subject_fields(name, device), case=case, limits=Limits()))
+        tasks.append(Task(**case.subject_fields(name, device), case=case, limits={}))
     side = Side(crew.launcher, crew.setup, specs, Record(observer))
     inspect_all(tasks, [side], True, observer, lambda: None)
     time_plain(tasks, side, TUNING_PROCESSES, Pace(observer, lambda: None, time.monotonic(), None))

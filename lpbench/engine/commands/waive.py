@@ -10,8 +10,11 @@ from pathlib import Path
 
 from ...basics.errors import InputError
 from ...basics.files import read_text, write_atomically
-from ...gating.findings import Finding
 from ...gating.judging import judge
+from ...metrics.findings import Finding
+from ...metrics.output import OUTPUT
+from ...metrics.reasons import Cause
+from ...reporting.explaining import message
 from ...runs.schema import Run
 from ...workloads.suite import MOST_BYTES, read_suite
 from ..bench.places import tree_around
@@ -29,12 +32,12 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
     failures = [
         f
         for f in judge(base, run).failures
-        if f.metric != "output" and (not only or f.matches(only))
+        if f.metric != OUTPUT.name and (not only or f.matches(only))
     ]
-    if over := next((f for f in failures if "over its budget" in f.message), None):
-        raise InputError(f"{over.name}: {over.message}; raise that budget in {path} instead")
+    if over := next((f for f in failures if f.reason.cause is Cause.OVER_BUDGET), None):
+        raise InputError(f"{over.name}: {message(over)}; raise that budget in {path} instead")
     if not failures:
-        raise InputError("this run has no regression of latency, memory or coverage to waive")
+        raise InputError("this run has no regression that can be waived")
     text = read_text(path, MOST_BYTES)
     entries = dict.fromkeys(_entry(finding, reason) for finding in failures)
     added = [entry for entry in entries if entry not in text]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...basics.errors import InputError
+from ...metrics.metric import Source
 from ...runs.schema import Run
 from ..bench.bench import Bench
 from ..bench.other_revision import provenance_notes
@@ -62,8 +63,8 @@ def _both_passes(
 ) -> None:
     options = bench.options
     sides = [new, base] if base else [new]
-    inspect_all(bench.tasks, sides, "memory" in options.metrics, bench.observer, save)
-    if "latency" in options.metrics:
+    inspect_all(bench.tasks, sides, options.needs(Source.METER), bench.observer, save)
+    if options.needs(Source.CLOCK):
         pace = Pace(
             bench.observer, save, started, options.budget_seconds or bench.suite.budget_seconds
         )

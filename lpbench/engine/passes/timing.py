@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...gating.statistics import CONFIRMING, LOOKS, Estimate, judge_paired, pair_logs
 from ...measuring import requests
 from ...measuring.protocol import Fault, Sample
+from ...metrics.latency import LATENCY
+from ...metrics.statistics import CONFIRMING, LOOKS, Estimate, judge_paired, pair_logs
 from ..bench.schedule import Task
 from ..bench.side import Side
 from ..options import Observer
@@ -65,13 +66,13 @@ def time_paired(tasks: list[Task], base: Side, new: Side, family: int, pace: Pac
 
     def estimate(task: Task) -> Estimate:
         logs = pair_logs(base.record[task], new.record[task])
-        return judge_paired(logs, task.limits.latency, family)
+        return judge_paired(logs, LATENCY.limit_of(new.record[task]), family)
 
     def affordable(task: Task, process: int) -> bool:
         found = estimate(task)
         if process < LOOKS[0] or found.confirming:
             return True
-        suspect = (found.ratio or 0) > 1 + task.limits.latency
+        suspect = (found.ratio or 0) > 1 + LATENCY.limit_of(new.record[task])
         return pace.elapsed() < (budget or 0) * (1 if suspect else 1 - SUSPECT_SHARE)
 
     pending, done = [task for task in tasks if not task.predicted], 0

@@ -16,6 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from ...metrics.metric import Gauge
+
 INK = "#010203"  # replaced by currentColor
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -30,7 +32,6 @@ _STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "grid.color"), INK),
     **dict.fromkeys(("xtick.color", "ytick.color"), INK),
 }
-_UNITS = {"latency": ("latency (ms)", 1e3), "memory": ("peak (MiB)", 2**-20)}
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,10 @@ def draw(paint: Callable[[Axes], None]) -> Markup:
     return Markup(svg.replace(INK, "currentColor"))
 
 
-def in_units(metric: str, value: float) -> float:
-    return value * _UNITS[metric][1]
-
-
-def label_axis(axes: Axes, name: str, metric: str, predicted: bool = False) -> None:
+def label_axis(axes: Axes, name: str, gauge: Gauge, predicted: bool = False) -> None:
     """Call it after plotting. The scale is logarithmic if the values span a decade."""
     axis = getattr(axes, f"{name}axis")
-    axis.set_label_text("predicted " * predicted + _UNITS[metric][0])
+    axis.set_label_text("predicted " * predicted + f"{gauge.figure} ({gauge.unit.axis})")
     low, high = axis.get_data_interval()
     if low > 0 and high > 10 * low:
         getattr(axes, f"set_{name}scale")("log")

@@ -7,8 +7,9 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from ...gating.history import Series
+from ...metrics.metric import Gauge
 from ...runs.schema import Run
-from .drawing import INK, Plot, draw, in_units, label_axis, spread
+from .drawing import INK, Plot, draw, label_axis, spread
 from .palette import Look
 
 MOST_PLOTS = 96  # each takes about a twentieth of a second; those with steps come first
@@ -23,22 +24,23 @@ def history_plots(
     runs: list[Run], series: list[Series], looks: dict[str, Look]
 ) -> tuple[list[Plot], int]:
     """One plot for each case and metric, and how many more there would have been."""
-    groups: defaultdict[tuple[str, str, str], list[Series]] = defaultdict(list)
+    groups: defaultdict[tuple[str, str, Gauge], list[Series]] = defaultdict(list)
     for line in series:
-        groups[line.subject.case_id, line.subject.device, line.metric].append(line)
+        groups[line.subject.case_id, line.subject.device, line.gauge].append(line)
     names = list(dict.fromkeys(line.machine for line in series))
     dashes = {name: _DASHES[index % len(_DASHES)] for index, name in enumerate(names)}
     ranked = sorted(groups.items(), key=lambda group: not any(line.steps for line in group[1]))
     plots = []
-    for (case_id, device, metric), lines in ranked[:MOST_PLOTS]:
+    for (case_id, device, gauge), lines in ranked[:MOST_PLOTS]:
         machines = dict.fromkeys(line.machine for line in lines)
         remark = (
             "; ".join(f"{dashes[name][1]}: {name}" for name in machines) if len(names) > 1 else ""
         )
         svg = draw(partial(_paint, runs, lines, looks, dashes))
         variants = list(dict.fromkeys(line.subject.variant for line in lines))
-        title = "Latency" if metric == "latency" else "Peak"
-        plots.append(Plot(title, f"{case_id} on {device}", svg, variants, remark))
+        plots.append(
+            Plot(gauge.figure.capitalize(), f"{case_id} on {device}", svg, variants, remark)
+        )
     return plots, len(ranked) - len(plots)
 
 
@@ -49,9 +51,12 @@ def _paint(
     dashes: dict[str, tuple[str, str]],
     axes: Axes,
 ) -> None:
-    metric = lines[0].metric
+    gauge = lines[0].gauge
     for line in lines:
-        look, values = looks[line.subject.variant], [in_units(metric, each) for each in line.values]
+        look, values = (
+            looks[line.subject.variant],
+            [each * gauge.unit.axis_scale for each in line.values],
+        )
         style: dict[str, Any] = {
             "linestyle": dashes[line.machine][0],
             "markevery": max(1, len(values) // 16),
@@ -66,4 +71,4 @@ def _paint(
     axes.set_xticks(ticks, ["".join(filter(str.isalnum, run_name(runs[index]))) for index in ticks])
     axes.set_xlabel("commit, oldest first")
     axes.margins(x=0.07)
-    label_axis(axes, "y", metric, lines[0].subject.predicted)
+    label_axis(axes, "y", gauge, lines[0].subject.predicted)

@@ -7,16 +7,19 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ...basics.units import ALL, counted, format_k
+from ...metrics import GAUGES
+from ...metrics.latency import LATENCY
+from ...metrics.memory import MEMORY
+from ...metrics.metric import Gauge
 from ...runs.frames import to_frame
 from ...runs.schema import Run
-from .drawing import INK, Plot, draw, in_units, label_axis, spread
+from .drawing import INK, Plot, draw, label_axis, spread
 from .palette import Look
 
 AXES = {"k": "k (top tokens)", "rows": "rows (tokens scored)", "vocab": "vocab (tokens)"}
 MOST_SLICES = 3  # for each axis
 MOST_FRONTIERS = 6
 _SHAPE = ["device", "dtype", "extras", "vocab", "hidden", "rows", "k"]
-_VALUES = {"latency": "median_seconds", "memory": "peak_bytes"}
 
 
 def run_frame(run: Run) -> pd.DataFrame:
@@ -25,6 +28,8 @@ def run_frame(run: Run) -> pd.DataFrame:
     around = frame["case_id"].astype(str).str.extract(shape).fillna("")
     frame["extras"] = (around[0] + around[1]).str.strip("-")  # a source, a bias, a soft cap ...
     frame["top"] = frame["k"].where(frame["k"] != ALL, frame["vocab"])
+    for name, gauge in GAUGES.items():
+        frame[name] = pd.Series(map(gauge.value, run.measurements), dtype=float)
     return frame[frame["status"] != "skipped"]
 
 
@@ -41,10 +46,10 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
         plots = []
         for settings in chosen[fixed].to_dict("records"):
             part = frame[(frame[fixed] == pd.Series(settings)).all(axis=1)]
-            for metric, column in _VALUES.items():
+            for column, gauge in GAUGES.items():
                 if part.loc[part["status"] == "ok", column].notna().any():
-                    title = f"{'Latency' if metric == 'latency' else 'Peak'} against {axis}"
-                    svg = draw(partial(_paint_sweep, part, axis, metric, looks))
+                    title = f"{gauge.figure.capitalize()} against {axis}"
+                    svg = draw(partial(_paint_sweep, part, axis, gauge, looks))
                     plots.append(
                         Plot(title, _describe(settings), svg, _variants(part), _gaps(part))
                     )
@@ -56,7 +61,7 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
 def frontiers(frame: pd.DataFrame, looks: dict[str, Look]) -> list[Plot]:
     """For the largest case of each k."""
     usable = (frame["status"] == "ok") & (frame["output_bytes"].fillna(1) > 0)
-    whole = frame[usable].dropna(subset=list(_VALUES.values()))
+    whole = frame[usable].dropna(subset=[LATENCY.name, MEMORY.name])
     cases = whole.sort_values(["vocab", "rows"], ascending=False, kind="stable")
     cases = cases.drop_duplicates(["device", "k"]).sort_values("top")
     plots = []
@@ -70,28 +75,30 @@ def frontiers(frame: pd.DataFrame, looks: dict[str, Look]) -> list[Plot]:
 
 
 def _paint_sweep(
-    part: pd.DataFrame, axis: str, metric: str, looks: dict[str, Look], axes: Axes
+    part: pd.DataFrame, axis: str, gauge: Gauge, looks: dict[str, Look], axes: Axes
 ) -> None:
     values = sorted(part[axis].unique(), key=lambda value: (value == ALL, value))
     place = {value: index for index, value in enumerate(values)}
     for variant, line in part[part["status"] == "ok"].groupby("variant", sort=False):
-        points = line.groupby(line[axis].map(place))[_VALUES[metric]].first().astype(float)
+        points = line.groupby(line[axis].map(place))[gauge.name].first().astype(float)
         points = points.reindex(range(len(values)))  # a missing result breaks the line
         look = looks[str(variant)]
-        axes.plot(points.index, points * in_units(metric, 1), color=look.colour, marker=look.marker)
+        axes.plot(
+            points.index, points * gauge.unit.axis_scale, color=look.colour, marker=look.marker
+        )
     ticks = spread(len(values), 6)
     axes.set_xticks(ticks, ["all" if values[i] == ALL else f"{values[i]:,}" for i in ticks])
     axes.set_xlabel(AXES[axis])
     axes.margins(x=0.08)
-    label_axis(axes, "y", metric, bool(part["predicted"].any()))
+    label_axis(axes, "y", gauge, bool(part["predicted"].any()))
 
 
 def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> None:
     best: list[tuple[float, float]] = []
     for peak, seconds, variant in sorted(
-        zip(part["peak_bytes"], part["median_seconds"], part["variant"], strict=True)
+        zip(part[MEMORY.name], part[LATENCY.name], part["variant"], strict=True)
     ):
-        point = in_units("memory", peak), in_units("latency", seconds)
+        point = peak * MEMORY.unit.axis_scale, seconds * LATENCY.unit.axis_scale
         axes.plot(
             *point,
             color=looks[variant].colour,
@@ -113,8 +120,8 @@ def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> N
         markeredgewidth=0.8,
     )
     axes.margins(0.12)
-    label_axis(axes, "x", "memory")
-    label_axis(axes, "y", "latency")
+    label_axis(axes, "x", MEMORY)
+    label_axis(axes, "y", LATENCY)
 
 
 def _describe(settings: dict[Any, Any]) -> str:

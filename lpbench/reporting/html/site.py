@@ -10,8 +10,11 @@ from markupsafe import Markup
 from ...basics import units
 from ...basics.files import write_atomically
 from ...gating.history import find_series
+from ...metrics import GAUGES
 from ...runs.comparability import machine_name
 from .. import wording
+from ..columns import figure_columns
+from ..explaining import doubt
 from ..report import Report
 from . import palette, plots, views
 from .history_plots import history_plots, run_name
@@ -52,6 +55,7 @@ def write_site(report: Report, folder: Path) -> Path:
         "index.html",
         sweeps=plots.sweeps(frame, looks),
         frontiers=plots.frontiers(frame, looks),
+        columns=figure_columns(report),
         best=views.best_map(report),
         by_key={row.new.key: row for row in report.rows},
         steps=steps,
@@ -75,7 +79,9 @@ def _templates(report: Report, looks: dict[str, palette.Look]) -> jinja2.Environ
     templates.globals.update(
         report=report,
         looks=looks,
+        gauges=GAUGES,
         wording=wording,
+        doubt=doubt,
         units=units,
         views=views,
         machine_name=machine_name,

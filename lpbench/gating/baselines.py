@@ -6,9 +6,11 @@ import shlex
 from pathlib import Path
 
 from ..basics.errors import InputError
-from .comparability import difference, fingerprint
-from .schema import Run, Selection
-from .storage import read_run, write_run
+from ..metrics import GAUGES
+from ..metrics.metric import Source
+from ..runs.comparability import fingerprint
+from ..runs.schema import Run, Selection
+from ..runs.storage import read_run, write_run
 
 DEFAULT_FOLDER = Path("results/baselines")
 
@@ -30,10 +32,11 @@ def best_baseline(candidates: list[Run], run: Run) -> Run | None:
     def merit(old: Run) -> tuple[int, bool, str]:
         known = old.by_key()
         comparable = sum(
-            not difference(metric, measurement, old.environment, run.environment)
+            not gauge.differences(measurement, old.environment, run.environment)
             for measurement in run.measurements
             if measurement.key in known
-            for metric in old.metrics
+            for gauge in GAUGES.values()
+            if gauge.name in old.metrics
         )
         return comparable, fingerprint(old.environment) == fingerprint(run.environment), old.started
 
@@ -56,22 +59,26 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
     chosen = [m for m in run.measurements if not only or m.matches(only)]
     if not chosen and len(kept) == len(stored):
         raise InputError("no measurement matches, so there is nothing to accept; check --only")
-    if before and "memory" in before.metrics and "memory" not in run.metrics:
-        raise InputError(
-            f"this run has no peaks, and {path} would lose its own; measure memory too"
-        )
+    for gauge in GAUGES.values():
+        is_lost = before and gauge.name in before.metrics and gauge.name not in run.metrics
+        if is_lost and gauge.source is Source.METER:
+            raise InputError(
+                f"this run has no {gauge.figure}s, and {path} would lose its own; "
+                f"measure {gauge.name} too"
+            )
     for measurement in chosen:
-        if measurement.status in ("wrong", "crashed", "timeout"):
+        if measurement.is_broken:
             raise InputError(
                 f"{measurement.name} is {measurement.status}, which cannot be a baseline; "
                 "fix it, or choose the rest with --only"
             )
     for measurement in kept if before else ():
-        for metric in ("memory", "latency") if measurement.seconds else ("memory",):
+        for gauge in GAUGES.values():
             assert before is not None
-            if changed := difference(metric, measurement, before.environment, run.environment):
+            changed = gauge.differences(measurement, before.environment, run.environment)
+            if changed and gauge.value(measurement) is not None:
                 raise InputError(
-                    f"{path} would mix environments ({changed}); accept a whole run instead"
+                    f"{path} would mix environments ({changed[0]}); accept a whole run instead"
                 )
     metrics = tuple(dict.fromkeys(run.metrics + (before.metrics if before and kept else ())))
     measurements = tuple(sorted(kept + chosen, key=lambda measurement: measurement.key))

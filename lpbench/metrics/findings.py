@@ -1,0 +1,38 @@
+"""What a metric says about one measurement."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..runs.schema import Holder, Subject
+from .reasons import Reason
+from .statistics import Change
+
+DECIDED = ("regressed", "improved", "unchanged")
+
+
+@dataclass(frozen=True)
+class Finding(Subject):
+    metric: str
+    verdict: Change
+    reason: Reason
+    ratio: float | None = None  # new over old
+    low: float | None = None
+    high: float | None = None
+    old: float | None = None  # in the metric's unit
+    new: float | None = None
+    limit: float | None = None
+    grown: tuple[Holder, ...] = ()  # what is new at the peak, and by how much
+    waived: str = ""  # the waiver's reason
+    refusal: Reason | None = None  # why the waiver that names it does not cover it
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict == "regressed" and not self.waived
+
+    @staticmethod
+    def about(
+        subject: Subject, metric: str, verdict: Change, reason: Reason, **figures: Any
+    ) -> "Finding":
+        return Finding(
+            **subject.subject_fields(), metric=metric, verdict=verdict, reason=reason, **figures
+        )

@@ -1,0 +1,76 @@
+"""How long a call takes. docs/statistics.md explains how it is judged."""
+
+import math
+import statistics
+
+from ..runs.comparability import MACHINE
+from ..runs.schema import Measurement, Run, Subject
+from .findings import Finding
+from .metric import SECONDS, Budget, Gauge, Sides, Source
+from .reasons import Cause, Reason
+from .statistics import (
+    Change,
+    judge_paired,
+    judge_unpaired,
+    margins,
+    pair_logs,
+    process_logs,
+    trimmed_mean,
+)
+
+
+class Latency(Gauge):
+    name = figure = "latency"
+    description = "Median time of a call."
+    unit, source = SECONDS, Source.CLOCK
+    default_limit = 0.05
+    budget = Budget("time", "seconds")
+    is_noisy = True
+
+    def value(self, measurement: Measurement) -> float | None:
+        return measurement.median_seconds if measurement.status == "ok" else None
+
+    def depends_on(self, subject: Subject) -> tuple[str, ...]:
+        return (*MACHINE, "threads", "torch", "settings")
+
+    def judge_budget(
+        self, old: Measurement | None, new: Measurement, sides: Sides
+    ) -> Finding | None:
+        budget, median = self.budget_of(new), new.median_seconds
+        if budget is None or median is None or median <= budget:
+            return None
+        verdict: Change = "inconclusive"
+        if len(logs := process_logs(new)) > 1:
+            middle, error, freedom = trimmed_mean(logs)
+            if middle - margins(error, freedom, sides.family, 1)[0] > math.log(budget):
+                verdict = "regressed"
+        return self.finding(new, verdict, Reason(Cause.OVER_BUDGET, figure=budget), new=median)
+
+    def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
+        assert sides.base is not None
+        before, after, limit = old.median_seconds, new.median_seconds, self.limit_of(new)
+        if before is None and not old.discarded:
+            return self.finding(new, "not_comparable", Reason(Cause.NO_FIGURE_IN_BASE, self.figure))
+        if before is None or after is None:
+            return self.finding(new, "inconclusive", Reason(Cause.DISTURBED))
+        if sides.are_paired:
+            found = judge_paired(pair_logs(old, new), limit, sides.family)
+        else:
+            drift = _drift(sides.base, sides.run)
+            found = judge_unpaired(process_logs(old), process_logs(new), limit, sides.family, drift)
+        reason = Reason(Cause.TIMED_IN_PAIRS if sides.are_paired else Cause.TIMED)
+        interval = {"ratio": found.ratio, "low": found.low, "high": found.high}
+        return self.finding(
+            new, found.verdict, reason, old=before, new=after, limit=limit, **interval
+        )
+
+
+def _drift(base: Run, run: Run) -> float:
+    references = base.reference_seconds, run.reference_seconds
+    if not all(each and min(each) > 0 for each in references):
+        return 0.0
+    before, after = map(statistics.median, references)
+    return abs(math.log(after / before))
+
+
+LATENCY = Latency()

@@ -1,0 +1,22 @@
+"""Whether the output agreed with the oracle."""
+
+from ..runs.schema import Measurement
+from .findings import Finding
+from .metric import Metric, Sides
+from .reasons import Cause, Reason
+
+
+class Output(Metric):
+    name = "output"
+
+    def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
+        if new.is_broken:
+            return [self.finding(new, "regressed", Reason(Cause.FAILED, new.outcome))]
+        if new.status != "ok" or new.predicted or new.is_floor:
+            return [self.finding(new, "not_comparable", Reason(Cause.NO_OUTPUT))]
+        if old and old.is_broken:
+            return [self.finding(new, "improved", Reason(Cause.FAILED_IN_BASE, old.outcome))]
+        return [self.finding(new, "unchanged", Reason(Cause.CHECKED, new.check))]
+
+
+OUTPUT = Output()

@@ -1,0 +1,56 @@
+"""Why a finding or a verdict is what it is. `reporting/explaining.py` puts each into words."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..runs.comparability import Difference
+
+
+class Cause(Enum):
+    # A finding's
+    AS_BEFORE = auto()
+    MEASURED = auto()  # `text` names the figure
+    TIMED = auto()
+    TIMED_IN_PAIRS = auto()
+    OVER_BUDGET = auto()  # `text` names the figure, and `figure` is the budget
+    CHECKED = auto()  # `text` says how the output matched
+    FAILED = auto()  # `text` is the status with its reason, as in the next three
+    FAILED_IN_BASE = auto()
+    SKIPPED = auto()
+    SKIPPED_IN_BASE = auto()
+    NOT_RUN = auto()  # `text` is the status
+    NO_OUTPUT = auto()
+    NO_FIGURE = auto()  # `text` names the figure, as in the next
+    NO_FIGURE_IN_BASE = auto()
+    DISTURBED = auto()
+    OUT_OF_MEMORY = auto()
+    OUT_OF_MEMORY_IN_BASE = auto()
+    OUT_OF_MEMORY_ON_BOTH = auto()
+    OTHER_ENVIRONMENT = auto()
+    NEW = auto()
+    LOST = auto()
+    LOST_TOP_K = auto()
+    # A waiver's, for not covering a finding
+    WAIVER_LAPSED = auto()
+    WAIVER_EXPIRED = auto()  # `text` is the date
+    WAIVER_EXCEEDED = auto()  # `figure` is what it covers
+    # A verdict's, for being neither a pass nor a failure
+    UNFINISHED = auto()
+    BASE_UNFINISHED = auto()
+    NOTHING_MEASURED = auto()
+    NOTHING_COMPARED = auto()
+    NOTHING_PINNED = auto()
+    NOTHING_TIMED = auto()
+    NO_BASELINE = auto()  # `place` is the folder, and `text` the command that makes one
+    BASE_MISSING = auto()
+    REQUIRED = auto()  # `text` is the metric, and `place` where it was not judged
+    STRICT = auto()
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: Cause
+    text: str = ""
+    figure: float = 0
+    place: str = ""
+    differences: tuple[Difference, ...] = ()

@@ -1,0 +1,102 @@
+"""The words for each reason."""
+
+from ..basics.units import format_change, format_limit
+from ..gating.verdict import Verdict
+from ..metrics import GAUGES
+from ..metrics.findings import Finding
+from ..metrics.reasons import Cause, Reason
+
+_WORDS = {
+    Cause.AS_BEFORE: "",
+    Cause.CHECKED: "{text}",
+    Cause.FAILED: "{text}",
+    Cause.FAILED_IN_BASE: "in the base, {text}",
+    Cause.SKIPPED: "{text}",
+    Cause.SKIPPED_IN_BASE: "{text}",
+    Cause.NOT_RUN: "this run's status is {text}",
+    Cause.NO_OUTPUT: "there is no output to check",
+    Cause.NO_FIGURE: "this run has no {text}",
+    Cause.NO_FIGURE_IN_BASE: "the base has no {text}",
+    Cause.DISTURBED: "no undisturbed sample was taken",
+    Cause.OUT_OF_MEMORY: "now out of memory: {text}",
+    Cause.OUT_OF_MEMORY_IN_BASE: "the base was out of memory",
+    Cause.OUT_OF_MEMORY_ON_BOTH: "out of memory on both sides",
+    Cause.OTHER_ENVIRONMENT: "{differences}",
+    Cause.NEW: "new: the base lacks it",
+    Cause.LOST: "the base has it and this run does not; restore it, or waive its coverage",
+    Cause.LOST_TOP_K: "the base gave the top k, and this does not",
+    Cause.WAIVER_LAPSED: "its waiver was for an earlier change, which the base has too",
+    Cause.WAIVER_EXPIRED: "its waiver expired on {text}",
+    Cause.WAIVER_EXCEEDED: "its waiver covers only up to {percent}",
+    Cause.UNFINISHED: "the run did not finish; complete it with --resume",
+    Cause.BASE_UNFINISHED: "the base run did not finish; complete it with --resume",
+    Cause.NOTHING_MEASURED: "nothing was measured; check --only, --device and --shard",
+    Cause.NOTHING_COMPARED: "no figure could be compared with the base",
+    Cause.NOTHING_PINNED: "the pinned run has none of these cases; pin another",
+    Cause.NOTHING_TIMED: (
+        "no latency case was decided; give it a longer --budget or a quieter machine"
+    ),
+    Cause.NO_BASELINE: "there is no baseline of {place}; make one with `{text}`",
+    Cause.BASE_MISSING: "this is a gate's run and its base is not here; give --baseline",
+    Cause.REQUIRED: "{text} is required, and none was judged for {place}",
+    Cause.STRICT: "--strict allows no inconclusive case; give it a longer --budget",
+}
+
+
+def in_words(reason: Reason) -> str:
+    return _WORDS[reason.cause].format(
+        text=reason.text,
+        place=reason.place,
+        percent=format_limit(reason.figure),
+        differences="; ".join(map(str, reason.differences)),
+    )
+
+
+def doubt(verdict: Verdict) -> str:
+    """Why it could not judge, if it could not."""
+    return in_words(verdict.reason) if verdict.reason else ""
+
+
+def message(finding: Finding) -> str:
+    match finding.reason.cause:
+        case Cause.MEASURED:
+            said = _measured(finding)
+        case Cause.TIMED | Cause.TIMED_IN_PAIRS:
+            said = _timed(finding)
+        case Cause.OVER_BUDGET:
+            said = _over_budget(finding)
+        case _:
+            said = in_words(finding.reason)
+    return f"{said}; {in_words(finding.refusal)}" if finding.refusal else said
+
+
+def _before_and_after(finding: Finding, remarks: list[str]) -> str:
+    show, limit = GAUGES[finding.metric].unit.show, f"limit {format_limit(finding.limit or 0)}"
+    return f"{show(finding.old or 0)} -> {show(finding.new or 0)} ({', '.join([*remarks, limit])})"
+
+
+def _measured(finding: Finding) -> str:
+    change = [format_change((finding.new or 0) / finding.old)] if finding.old else []
+    return f"{finding.reason.text} {_before_and_after(finding, change)}"
+
+
+def _timed(finding: Finding) -> str:
+    ratio, low, high = finding.ratio, finding.low, finding.high
+    # That ratio need not be the medians'.
+    paired = " in pairs" * (finding.reason.cause is Cause.TIMED_IN_PAIRS)
+    remarks = [] if ratio is None else [format_change(ratio) + paired]
+    if low is not None and high is not None:
+        remarks.append(f"interval {format_change(low)} to {format_change(high)}")
+    said = _before_and_after(finding, remarks)
+    if finding.verdict != "inconclusive":
+        return said
+    if not ratio or not low:
+        return f"{said}; too few samples to detect anything"
+    detectable = format_change((1 + (finding.limit or 0)) * ratio / low)
+    return f"{said}; only a slowdown of {detectable} or more could have been detected"
+
+
+def _over_budget(finding: Finding) -> str:
+    show, reason = GAUGES[finding.metric].unit.show, finding.reason
+    said = f"{reason.text} {show(finding.new or 0)} is over its budget of {show(reason.figure)}"
+    return said.strip() + ", but within the noise" * (finding.verdict == "inconclusive")

@@ -1,0 +1,17 @@
+"""Verdicts and findings as `--json` prints them. docs/run-files.md describes each field."""
+
+from typing import Any
+
+from ..gating.verdict import Verdict
+from ..metrics.findings import Finding
+from .explaining import doubt, message
+
+
+def of_verdict(verdict: Verdict) -> dict[str, Any]:
+    findings = list(map(of_finding, verdict.findings))
+    return vars(verdict) | {"findings": findings, "reason": doubt(verdict)}
+
+
+def of_finding(finding: Finding) -> dict[str, Any]:
+    fields = vars(finding) | {"message": message(finding)}
+    return {name: value for name, value in fields.items() if name not in ("reason", "refusal")}
