@@ -70,9 +70,11 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The quick tests. `-- -m slow` runs the rest."""
-    install(session, "transformers", "playwright", "mypy")
+    install(session, "transformers", "playwright", "mypy", "pytest-xdist")
     install_triton(session)
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run(
+        "python", "-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", *session.posargs
+    )
 
 
 @nox.session

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from lpbench.workloads.cases import Case
-from lpbench.workloads.suite import find_suite, read_suite
+from lpbench.workloads.suites.suite import find_suite, read_suite
 
 SUITE = read_suite(find_suite("calibration"))
 CASES = list(SUITE.expand({}))

@@ -22,7 +22,7 @@ from .reporting import wording
 from .reporting.explaining import doubt, message
 from .reporting.report import Report
 from .runs.schema import Measurement
-from .workloads.suite import read_suite
+from .workloads.suites.suite import read_suite
 
 
 class _Replay:

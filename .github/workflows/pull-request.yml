@@ -48,7 +48,7 @@ jobs:
           path: shards
       - name: Merge and judge, which needs no torch
         run: |
-          pip install --constraint constraints.txt scipy pandas matplotlib jinja2
+          pip install --constraint constraints.txt msgspec scipy pandas matplotlib jinja2
           python -m lpbench merge shards --out quick.json
           python -m lpbench compare quick.base.json quick.json --report reports
       - uses: actions/upload-artifact@v4

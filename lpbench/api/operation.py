@@ -11,7 +11,7 @@ from torch import Tensor
 from ..basics.devices import CPU, CUDA, Device
 from ..basics.errors import InputError, unknown
 from ..basics.units import format_bytes, parse_bytes
-from ..variants import VARIANTS
+from ..variants import PROMPT, VARIANTS
 from ..variants.contract import Variant, check_shapes, check_tokens, resolve_k
 from ..variants.head import Head, is_integer
 from ..workloads.cases import Case
@@ -77,7 +77,7 @@ def prompt_logprobs(
         device = CPU if hidden.is_cpu else CUDA
         given = tuple(options.items())
         variant, options = _planned(case, device, budget, variant, given, torch.get_num_threads())
-    function = _function(variant or "fused", tuple(options))
+    function = _function(variant or PROMPT.default, tuple(options))
 
     tokens = token_ids.reshape(-1)
     ignored = None if ignore_index is None else tokens == ignore_index

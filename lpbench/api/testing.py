@@ -1,22 +1,23 @@
 """`assert_equivalent`."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checking.equivalence import compare
-from ..checking.oracle import Oracle
-from ..checking.results import read_results
-from ..checking.verifying import verify
+from ..basics.errors import InputError
+from ..basics.units import parse_dtype, parse_flag
+from ..checking.oracle import KEPT_BYTES
+from ..operations.calling import Loaded
+from ..operations.prompt import OPERATION
+from ..operations.verifying import verify
 from ..variants import VARIANTS
 from ..variants.contract import check_shapes, check_tokens, resolve_k
 from ..variants.head import Head
-from ..workloads.calling import Loaded
+from ..workloads.contracts import PROMPT
 from ..workloads.inputs import Inputs
-from ..workloads.specs import OUTPUTS, parse_variant
+from ..workloads.specs import VariantSpec
 
 
 def assert_equivalent(
@@ -27,7 +28,7 @@ def assert_equivalent(
     k: int = 0,
     *,
     takes: str = "hidden",
-    outputs: Sequence[str] = OUTPUTS,
+    outputs: Sequence[str] = PROMPT.outputs,
     precision: torch.dtype | str = "float32",
     exact: bool = True,
     mutates_input: bool = False,
@@ -42,24 +43,27 @@ def assert_equivalent(
     check_shapes(hidden, head, token_ids)
     inputs = Inputs(hidden.reshape(-1, hidden.shape[-1]), head, token_ids.reshape(-1))
     check_tokens(inputs.token_ids, head.vocab)
-    k = resolve_k(k, head.vocab)
+    settings = {"k": resolve_k(k, head.vocab)}
     if isinstance(actual, str):
-        actual = VARIANTS[parse_variant(actual, {}, Path()).function]
-    declared = {
-        "takes": takes,
-        "outputs": outputs if isinstance(outputs, str) else list(outputs),
-        "precision": str(precision),
-    }
-    flags = {"exact": exact, "mutates_input": mutates_input}
-    spec = parse_variant("actual", {"use": "caller:actual", **declared, **flags}, Path())
-    spec.options.update(options)
-    with torch.no_grad():
-        oracle = Oracle(inputs, exact)
+        actual = VARIANTS[PROMPT.parse_built_in(actual)]
+    if not outputs:
+        raise InputError("outputs is empty; name at least one")
+    spec = VariantSpec(
+        "actual",
+        "actual",
+        options=options,
+        takes=PROMPT.parse_takes(takes),
+        outputs=PROMPT.parse_outputs([outputs] if isinstance(outputs, str) else outputs),
+        precision=parse_dtype(precision),
+        exact=parse_flag(exact),
+        mutates_input=parse_flag(mutates_input),
+    )
+    with torch.no_grad():  # the inputs may be a model's parameters
+        oracle = OPERATION.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):
-            verify(Loaded(spec, actual), oracle, k)
+            verify(Loaded(spec, actual), oracle, settings)
             return
         tensors = [actual] if isinstance(actual, Tensor) else list(actual)
         if token_ids.dim() > 1:
             tensors = [tensor.flatten(0, token_ids.dim() - 1) for tensor in tensors]
-        results = read_results(tensors, spec, token_ids.numel(), k, hidden.device)
-        compare(results, oracle, spec.precision)
+        OPERATION.compare(OPERATION.read(tensors, spec, inputs, settings), oracle, spec)

@@ -1,115 +1,123 @@
-"""Dataclasses to and from JSON values, checked against their annotations.
+"""Dataclasses to and from the values of a JSON or TOML file.
 
-Run files and the messages between processes both use this. Nothing decoded is ever executed.
+msgspec checks them. What is here lets people spell things their own way, and words the errors.
+Workers must not import this, since their environment need not have msgspec.
 """
 
-import dataclasses
 import functools
-import types
-import typing
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .devices import Device
-from .errors import InputError
-from .units import parse_choice
+import msgspec
+from msgspec import inspect
+
+from .errors import InputError, unknown
 
 T = TypeVar("T")
-_NAMES = {
-    int: "a whole number",
-    str: "text",
-    bool: "true or false",
-    list: "a list",
-    dict: "a table",
+
+_PLAIN_WORDS = {
+    r"Object missing required field `(.*)`": r"\1 is missing; add it",
+    r"Expected `float` >= 0.0": "expected a finite number that is not negative",
+    r"Expected `float` .*": "expected a finite number above zero",
+    r"Expected `int` [<>].*": "a size is negative or absurdly large",
+    r" \| null`": "`",
+    r"`object`": "a table",
+    r"`array`": "a list",
+    r"`str`": "text",
+    r"`int`": "a whole number",
+    r"`(int \| )?float`": "a number",
+    r"`bool`": "true or false",
+    r"`": "",
+    r"^Expected": "expected",
 }
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
+
+
+def read_by(parse: Callable[[Any], Any]) -> msgspec.Meta:
+    """An annotation: `parse` reads the value as it was written, before its type is checked."""
+    return msgspec.Meta(extra={"parse": parse})
 
 
 def encode(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {name: encode(item) for name, item in vars(value).items()}
-    if isinstance(value, dict):
-        return {name: encode(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [encode(item) for item in value]
+    return msgspec.to_builtins(value, enc_hook=str)
+
+
+def decode(kind: type[T], value: Any, by_hand: bool = False) -> T:
+    """Nothing decoded is ever executed.
+
+    What a program wrote may have nulls for defaults, and keys from a later version. What is
+    written `by_hand` may have keys in any letter case and a scalar for a list, but no unknown key.
+    """
+    tidy = _tidy(_type_info(kind), value, by_hand)
+    try:
+        return msgspec.convert(tidy, kind, strict=False, dec_hook=lambda named, text: named(text))
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        problem, _, path = str(error).partition(" - at `$")
+        for pattern, words in _PLAIN_WORDS.items():
+            problem = re.sub(pattern, words, problem)
+        steps = re.findall(r"\.(\w+)|\[(\d+)\](?=\.|`$)", path)
+        places = [key or f"entry {int(index) + 1}" for key, index in steps]
+        raise InputError(": ".join([*places, problem])) from None
+
+
+def _tidy(info: inspect.Type, value: Any, by_hand: bool) -> Any:
+    if isinstance(value, str):  # JSON can spell a lone surrogate, which no output can encode
+        value = value.encode(errors="replace").decode()
+    match info:
+        case inspect.DataclassType() if isinstance(value, dict):
+            return _tidy_record(info.cls, value, by_hand)
+        case inspect.Metadata(extra={"parse": parse}):
+            return parse(value)
+        case inspect.UnionType(types=(present, *_)):
+            return _tidy(present, value, by_hand)
+        case inspect.VarTupleType(item_type=inspect.DataclassType() as item) if type(value) is list:
+            return [_at(f"entry {n}", item, each, by_hand) for n, each in enumerate(value, 1)]
+        case inspect.VarTupleType(item_type=item) if by_hand:
+            if value == []:
+                raise InputError("the list is empty; give at least one value")
+            values = value if isinstance(value, list) else [value]
+            return [_tidy(item, each, by_hand) for each in values]
     return value
 
 
-def decode(kind: type[T], value: Any) -> T:
-    """Fields that `kind` does not have are ignored."""
-    return typing.cast(T, _decoder(typing.cast(Any, kind))(value))
-
-
-def expect(kind: type[T], value: Any) -> T:
-    if type(value) is not kind:
-        raise InputError(f"expected {_NAMES[kind]}, found {value!r:.60}")
-    return value
-
-
-def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not -1e300 < value < 1e300:
-        raise InputError(f"expected a finite number, found {value!r:.60}")
-    return float(value)
-
-
-def _whole(value: Any) -> int:
-    return int(value) if type(value) is float and value.is_integer() else expect(int, value)
-
-
-def _text(value: Any) -> str:
-    text = expect(str, value)  # JSON can spell a lone surrogate, which no output can encode
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _sequence(kind: Any, item: Callable[[Any], Any], value: Any) -> tuple[Any, ...]:
-    values = expect(list, value)
-    # Samples are most of a run file, so a clean list of numbers is checked in one go.
-    is_clean = (
-        kind in (int, float) and set(map(type, values)) == {kind} and abs(sum(values)) < 1e300
-    )
-    return tuple(values if is_clean else map(item, values))
+def _tidy_record(kind: type, table: dict[str, Any], by_hand: bool) -> dict[str, Any]:
+    types, parsed, defaults = _fields(kind)
+    record = dict(defaults)  # msgspec would leave them on the class, where `vars` misses them
+    for key, value in (_known_keys(table, types) if by_hand else table).items():
+        if key in types and value is not None:
+            is_plain = type(value) in (int, float, bool) or (type(value) is str and value.isascii())
+            as_it_is = is_plain and not by_hand and key not in parsed
+            record[key] = value if as_it_is else _at(key, types[key], value, by_hand)
+    return record
 
 
 @functools.cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any or kind is type(None):
-        return lambda value: value
-    if origin in (types.UnionType, typing.Union):
-        present = _decoder(arguments[0])
-        return lambda value: None if value is None else present(value)
-    if origin is typing.Literal:
-        return lambda value: parse_choice("value", value, arguments)
-    if origin is tuple:
-        item = _decoder(arguments[0])
-        return functools.partial(_sequence, arguments[0], item)
-    if origin is dict:
-        entry = _decoder(arguments[1])
-        return lambda value: {key: entry(each) for key, each in expect(dict, value).items()}
-    if dataclasses.is_dataclass(kind):
-        return _record_decoder(kind)
-    simple: dict[Any, Callable[[Any], Any]] = {float: _number, int: _whole, str: _text}
-    simple[Device] = lambda value: Device(_text(value))
-    return simple.get(kind) or functools.partial(expect, kind)
+def _fields(kind: type) -> tuple[dict[str, inspect.Type], set[str], dict[str, Any]]:
+    """Each field's type, the names of those that are `read_by` a parser, and the defaults."""
+    info = _type_info(kind)
+    assert isinstance(info, inspect.DataclassType)
+    return (
+        {field.name: field.type for field in info.fields},
+        {field.name for field in info.fields if isinstance(field.type, inspect.Metadata)},
+        {f.name: f.default for f in info.fields if f.default is not msgspec.NODEFAULT},
+    )
 
 
-def _record_decoder(kind: Any) -> Callable[[Any], Any]:
-    decoders = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
-    required = {
-        field.name
-        for field in dataclasses.fields(kind)
-        if field.default is field.default_factory is dataclasses.MISSING
-    }
+def _at(place: str, info: inspect.Type, value: Any, by_hand: bool) -> Any:
+    try:  # not `located`, which is slow for the millions of values in a history
+        return _tidy(info, value, by_hand)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
-    def decode_record(value: Any) -> Any:
-        fields = {}
-        for name, item in expect(dict, value).items():
-            if name in decoders and (item is not None or name in required):
-                try:
-                    fields[name] = decoders[name](item)
-                except InputError as error:
-                    raise InputError(f"{name}: {error}") from None
-        if missing := required - fields.keys():
-            raise InputError(f"lacks {', '.join(sorted(missing))}")
-        return kind(**fields)
 
-    return decode_record
+def _known_keys(table: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in known:
+            raise unknown("key", key, known)
+        if name in found:
+            raise InputError(f"{name} is given twice; remove one")
+        found[name] = value
+    return found

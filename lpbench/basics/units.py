@@ -1,5 +1,6 @@
 """Quantities as people write and read them."""
 
+import math
 import re
 
 from .errors import InputError, unknown
@@ -72,6 +73,23 @@ def parse_dtype(value: object) -> str:
     if name not in _DTYPES:
         raise unknown("dtype", value, ITEM_BYTES)
     return _DTYPES[name]
+
+
+def parse_positive(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise InputError(f"{value!r} is not a positive number")
+    return number
+
+
+def parse_flag(value: object) -> bool:
+    flag = {"true": True, "false": False}.get(str(value).strip().lower())
+    if flag is None:
+        raise InputError(f"expected true or false, found {value!r:.60}")
+    return flag
 
 
 def parse_choice(what: str, value: object, known: tuple[str, ...]) -> str:

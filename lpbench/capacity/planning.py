@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from ..basics.devices import Device
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, format_limit, parse_choice
-from ..variants import VARIANTS
+from ..operations.prompt import OPERATION
+from ..variants import PROMPT, VARIANTS
 from ..variants.contract import require_positive
-from ..variants.scoring import BLOCK_ELEMENTS, CHUNK_ROWS
+from ..variants.scoring import BLOCK_ELEMENTS
 from ..workloads.cases import Case
 from .plans import Plan, Wishes
 from .search import largest
@@ -104,13 +105,15 @@ def candidates(
     case: Case, device: Device, budget: int | None, variant: str | None, given: dict[str, int]
 ) -> list[Plan]:
     """A plan for each variant worth trying, the preferred first. Options in `given` are kept."""
-    names = ["row_capped"] if given else ["fused", "row_capped"]
+    names = [PROMPT.reference] if given else [PROMPT.default, PROMPT.reference]
     if variant is not None:
         names = [parse_choice("variant", variant, tuple(VARIANTS))]
     for option, value in given.items():
         require_positive(option, value)
         if option not in option_names(names[0]):
-            raise InputError(f"{names[0]} has no option {option}; leave it out or use row_capped")
+            raise InputError(
+                f"{names[0]} has no option {option}; leave it out or use {PROMPT.reference}"
+            )
     plans = [_plan_variant(case, device, budget, name, given) for name in names]
     return [plan for plan in plans if plan.fits] or sorted(plans, key=lambda plan: plan.peak_bytes)
 
@@ -132,8 +135,7 @@ def _plan_variant(
     case: Case, device: Device, budget: int | None, name: str, given: dict[str, int]
 ) -> Plan:
     if budget is None:
-        defaults = {"chunk_rows": CHUNK_ROWS, "block_elements": BLOCK_ELEMENTS}
-        options = {option: defaults[option] for option in option_names(name)} | given
+        options = (VARIANTS[name].__kwdefaults__ or {}) | given
         return Plan(name, options, peak_bytes(case, device, name, options), None, True)
     sizer = _Sizer(case, device, name, budget)
     options = sizer.choose(given)
@@ -141,8 +143,8 @@ def _plan_variant(
     notes, fits = [], peak + unseen <= budget
     if unseen:
         notes.append(f"{format_bytes(unseen)} of the budget is kept for topk's own buffers")
-    if case.output_bytes > budget:
-        size = format_bytes(case.output_bytes)
+    if (outputs := OPERATION.output_bytes(case)) > budget:
+        size = format_bytes(outputs)
         notes.append(f"the outputs alone, {size}, exceed the budget; lower the rows or k")
     elif not fits and given:
         chosen = ", ".join(f"{option}={value}" for option, value in given.items())
@@ -150,5 +152,5 @@ def _plan_variant(
     elif not fits and "chunk_rows" in options:
         notes.append(f"the floor of {options['chunk_rows']} rows a chunk stops it from fitting")
     elif not fits:
-        notes.append(f"{name} has no option that would make it fit; try row_capped")
+        notes.append(f"{name} has no option that would make it fit; try {PROMPT.reference}")
     return Plan(name, options, peak, budget, fits, tuple(notes))

@@ -6,40 +6,38 @@ import functools
 import torch
 
 from ..basics.devices import Device
+from ..operations.calling import Loaded
 from ..predicting import cpu_rules, cuda_rules
 from ..predicting.cases import predict_case
 from ..predicting.tracing import predict
 from ..variants import VARIANTS
 from ..variants.contract import allocate_outputs
-from ..variants.scoring import BLOCK_ELEMENTS, CHUNK_ROWS, score
-from ..workloads.calling import Loaded
+from ..variants.scoring import score
+from ..variants.traits import traits_of
 from ..workloads.cases import Case
 from ..workloads.inputs import generate_inputs
 from ..workloads.specs import VariantSpec
 
 
 def peak_bytes(case: Case, device: Device, variant: str, options: dict[str, int]) -> int:
-    if variant == "row_capped":
-        return _row_capped(case, device, **options)
+    if blocks := traits_of(VARIANTS[variant]).blocks:
+        return _by_blocks(case, device, *blocks(case.top, **options))
     spec = VariantSpec(variant, variant, options=options)
     return predict_case(Loaded(spec, VARIANTS[variant]), case, device).peak_bytes
 
 
 def unseen_bytes(case: Case, device: Device, variant: str) -> int:
     """Memory that a budget must leave room for, although no peak counts it."""
-    uses_topk = device.is_cpu and case.k != 0 and variant != "fused"
+    uses_topk = device.is_cpu and case.k != 0 and traits_of(VARIANTS[variant]).uses_topk
     return cpu_rules.topk_heap_bytes(case.vocab) if uses_topk else 0
 
 
-def _row_capped(
-    case: Case, device: Device, chunk_rows: int = CHUNK_ROWS, block_elements: int = BLOCK_ELEMENTS
-) -> int:
-    """Its blocks are independent, so each size is traced once, and not once for every block.
+def _by_blocks(case: Case, device: Device, chunk_rows: int, block_rows: int) -> int:
+    """Blocks are independent, so each size is traced once, and not once for every block.
 
     A test holds this to the trace of the whole call.
     """
-    block_rows, peak = max(1, block_elements // (case.top + 1)), 0
-    threads = torch.get_num_threads()
+    peak, threads = 0, torch.get_num_threads()
     for chunk in _sizes(case.rows, chunk_rows):
         projecting, held = _projection(dataclasses.replace(case, rows=chunk), device, threads)
         blocks = [dataclasses.replace(case, rows=rows) for rows in _sizes(chunk, block_rows)]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,10 +18,20 @@ Build = Callable[[str, str], Inputs]  # from a dtype and a device
 @dataclass(frozen=True)
 class EdgeCase:
     build: Build
-    ks: tuple[int, ...] = (0, 3)
-    options: dict[str, int] = field(default_factory=dict)  # for variants that take them
-    error_names: tuple[str, ...] = ()  # the input is bad, and the error must name these
-    validation: bool = False  # about reading arguments: only advice for a user's variant
+    calls: tuple[dict[str, Any], ...]  # the settings of each
+    options: dict[str, int]  # for variants that take them
+    error_names: tuple[str, ...]  # the input is bad, and the error must name these
+    validation: bool  # about reading arguments: only advice for a user's variant
+
+
+def _edge(
+    build: Build,
+    ks: tuple[int, ...] = (0, 3),
+    options: dict[str, int] | None = None,
+    error_names: tuple[str, ...] = (),
+    validation: bool = False,
+) -> EdgeCase:
+    return EdgeCase(build, tuple({"k": k} for k in ks), options or {}, error_names, validation)
 
 
 def _chosen(logits: Sequence[float], tokens: Sequence[int], **settings: Any) -> Build:
@@ -80,37 +90,33 @@ _RAMP = [step / 128 for step in range(2500)]
 _PADDED = [-10, -11, -12, 0, 0, 0, 0, 0]
 
 EDGE_CASES = {
-    "all -inf tiles": EdgeCase(_drawn(100_000, 1, 2, _mask_all_but_one, bias=True)),
-    "padding": EdgeCase(_chosen(_PADDED, [0, 2], vocab_size=3), (0, 1, 3)),
-    "wide padding": EdgeCase(_drawn(1001, 16, 5, padding=279, bias=True), (0, 20, 1001)),
-    "very negative logits": EdgeCase(_chosen([-200, -201, -202], [0, 2])),
-    "very positive logits": EdgeCase(_chosen([200, 201, -202], [0, 2])),
-    "soft cap": EdgeCase(_chosen([100, 50, 0], [1], softcap=30)),
-    "scale": EdgeCase(_drawn(503, 16, 5, scale=0.0625), (0, 20)),
-    "bias, cap and scale": EdgeCase(
-        _drawn(503, 16, 5, bias=True, softcap=2.0, scale=1.7), (0, 503)
-    ),
-    "ties": EdgeCase(_chosen([1, 2, 5, 4, 5], [2, 4, 3]), (0, 1, 2, 5)),
-    "signed zeros": EdgeCase(_chosen([-0.0, 0.0, -1, -0.0], [0, 1]), (0, 2)),
-    "constant logits": EdgeCase(_chosen([1] * 2500, [0, 2499]), (0, 20, 2500)),
-    "rising logits": EdgeCase(_chosen(_RAMP, [0, 2499]), (0, 20, 100)),
-    "falling logits": EdgeCase(_chosen(_RAMP[::-1], [0, 2499]), (0, 20, 100)),
-    "one token": EdgeCase(_chosen([3], [0]), (0, 1)),
-    "ends of k": EdgeCase(_drawn(257, 8, 4, _score_extremes), (0, 1, 32, 33, 256, 257)),
-    "boundaries": EdgeCase(
-        _drawn(211, 8, 1000), (0, 4), {"chunk_rows": 256, "block_elements": 500}
-    ),
-    "last chunk of one row": EdgeCase(_drawn(67, 8, 2049), (2,)),
-    "prime vocab, odd hidden": EdgeCase(_drawn(4099, 301, 19), (0, 20, 1000, 4099)),
-    "ids past 65,535": EdgeCase(_drawn(70_001, 4, 4, _score_extremes), (5, 70_001)),
-    "full mantissa": EdgeCase(_drawn(1009, 96, 33, values="full"), (0, 20, 1009)),
-    "strides": EdgeCase(_drawn(307, 24, 21, _stride), (0, 5)),
-    "no rows": EdgeCase(_drawn(50, 8, 0), (0, 3, 50)),
-    "NaN in one row": EdgeCase(_drawn(2111, 8, 5, _poison_row), (0, 3, 2111)),
-    "k = -1": EdgeCase(_drawn(257, 8, 4), (-1,), validation=True),
-    "k above the vocab": EdgeCase(_drawn(257, 8, 4), (258,), {}, ("258", "257"), True),
-    "negative token": EdgeCase(_chosen([1, 2, 3], [0, -100]), (1,), {}, ("row 1", "-100"), True),
-    "token in the padding": EdgeCase(
+    "all -inf tiles": _edge(_drawn(100_000, 1, 2, _mask_all_but_one, bias=True)),
+    "padding": _edge(_chosen(_PADDED, [0, 2], vocab_size=3), (0, 1, 3)),
+    "wide padding": _edge(_drawn(1001, 16, 5, padding=279, bias=True), (0, 20, 1001)),
+    "very negative logits": _edge(_chosen([-200, -201, -202], [0, 2])),
+    "very positive logits": _edge(_chosen([200, 201, -202], [0, 2])),
+    "soft cap": _edge(_chosen([100, 50, 0], [1], softcap=30)),
+    "scale": _edge(_drawn(503, 16, 5, scale=0.0625), (0, 20)),
+    "bias, cap and scale": _edge(_drawn(503, 16, 5, bias=True, softcap=2.0, scale=1.7), (0, 503)),
+    "ties": _edge(_chosen([1, 2, 5, 4, 5], [2, 4, 3]), (0, 1, 2, 5)),
+    "signed zeros": _edge(_chosen([-0.0, 0.0, -1, -0.0], [0, 1]), (0, 2)),
+    "constant logits": _edge(_chosen([1] * 2500, [0, 2499]), (0, 20, 2500)),
+    "rising logits": _edge(_chosen(_RAMP, [0, 2499]), (0, 20, 100)),
+    "falling logits": _edge(_chosen(_RAMP[::-1], [0, 2499]), (0, 20, 100)),
+    "one token": _edge(_chosen([3], [0]), (0, 1)),
+    "ends of k": _edge(_drawn(257, 8, 4, _score_extremes), (0, 1, 32, 33, 256, 257)),
+    "boundaries": _edge(_drawn(211, 8, 1000), (0, 4), {"chunk_rows": 256, "block_elements": 500}),
+    "last chunk of one row": _edge(_drawn(67, 8, 2049), (2,)),
+    "prime vocab, odd hidden": _edge(_drawn(4099, 301, 19), (0, 20, 1000, 4099)),
+    "ids past 65,535": _edge(_drawn(70_001, 4, 4, _score_extremes), (5, 70_001)),
+    "full mantissa": _edge(_drawn(1009, 96, 33, values="full"), (0, 20, 1009)),
+    "strides": _edge(_drawn(307, 24, 21, _stride), (0, 5)),
+    "no rows": _edge(_drawn(50, 8, 0), (0, 3, 50)),
+    "NaN in one row": _edge(_drawn(2111, 8, 5, _poison_row), (0, 3, 2111)),
+    "k = -1": _edge(_drawn(257, 8, 4), (-1,), validation=True),
+    "k above the vocab": _edge(_drawn(257, 8, 4), (258,), {}, ("258", "257"), True),
+    "negative token": _edge(_chosen([1, 2, 3], [0, -100]), (1,), {}, ("row 1", "-100"), True),
+    "token in the padding": _edge(
         _chosen(_PADDED, [0, 3], vocab_size=3), (1,), {}, ("row 1", "3"), True
     ),
 }

@@ -14,6 +14,7 @@ from ..workloads.inputs import Inputs
 
 UNIT = 2.0**-24  # float32's relative rounding error
 BLOCK_ELEMENTS = 2**23  # logits at a time
+KEPT_BYTES = 2**28
 _TILE_TOKENS = 2048
 _SUM_LANES = 8  # torch adds a row's exponentials in this many running sums, or more
 
@@ -36,7 +37,7 @@ class Oracle:
     `exact=False` gives bounds even for inputs on the grid.
     """
 
-    def __init__(self, inputs: Inputs, exact: bool = True, kept_bytes: int = 2**28) -> None:
+    def __init__(self, inputs: Inputs, exact: bool = True, kept_bytes: int = KEPT_BYTES) -> None:
         self.inputs, self.kept_bytes = inputs, kept_bytes
         self.exact = exact and has_exact_logits(inputs)
         self._kept: dict[int, Truth] = {}

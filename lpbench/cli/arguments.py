@@ -15,7 +15,7 @@ from ..engine.options import Options
 from ..metrics import GAUGES, METRICS
 from ..metrics.output import OUTPUT
 from ..runs.schema import Shard
-from ..workloads.suite import Suite, find_suite, read_suite
+from ..workloads.suites.suite import Suite, find_suite, read_suite
 
 T = TypeVar("T")
 

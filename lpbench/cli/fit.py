@@ -21,9 +21,7 @@ MOST_ROWS = 32_768
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = shared.typed(parse_count)
-    parser.add_argument(
-        "--variant", default="row_capped", help=f"{naming.VARIANT_HELP} (default: row_capped)"
-    )
+    naming.add_variant(parser)
     naming.add_shape(parser, "try just this size, with no search", needs_rows=False)
     naming.add_declarations(parser)
     help = "cpu, cuda, cuda:N or cuda-predicted (default: the smallest card, or else cpu)"

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..basics.errors import InputError
 from ..basics.files import write_atomically
 from ..engine.bench.places import tree_around
-from ..workloads.suite import DEFAULT_FILE
+from ..workloads.suites.suite import DEFAULT_FILE
 from .console import print_json, show
 
 _STARTER = Path(__file__).parent / "starter"

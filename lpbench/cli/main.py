@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except InputError as error:
-        return _fail(words, 2, f"error: {error}")
+        return _fail(words, 2, str(error), "error: ")
     except Fault as fault:
         return _fail(words, 1, f"{fault.status}: {fault.reason}")
     except KeyboardInterrupt:
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         return _fail(
-            words, 2, f"error: {error}; check the path, its permissions and the disk's room"
+            words, 2, f"{error}; check the path, its permissions and the disk's room", "error: "
         )
     except Exception:  # Python's own exit code, 1, would read as a regression
         traceback.print_exc()
@@ -97,8 +97,8 @@ def _run(words: list[str]) -> int:
     return code
 
 
-def _fail(words: list[str], code: int, message: str) -> int:
-    say(f"lpbench: {message}")
+def _fail(words: list[str], code: int, message: str, label: str = "") -> int:
+    say(f"lpbench: {label}{message}")
     if "--json" in words:
-        print_json({"error": message.removeprefix("error: ")})
+        print_json({"error": message})
     return code

@@ -9,13 +9,20 @@ from typing import Any
 
 from ..basics import units
 from ..basics.errors import InputError
+from ..variants import PROMPT
 from ..workloads.cases import Case
 from ..workloads.presets import choose_shape
-from ..workloads.specs import BUILT_IN, VariantSpec, parse_variant
-from ..workloads.suite import DEFAULT_FILE, find_suite, read_suite
+from ..workloads.specs import VariantSpec
+from ..workloads.suites.suite import DEFAULT_FILE, find_suite, read_suite
+from ..workloads.suites.variants import parse_variant
 from .arguments import typed
 
 VARIANT_HELP = "a built-in variant, FILE.py:FUNCTION, MODULE:FUNCTION, or a name from the suite"
+
+
+def add_variant(parser: argparse.ArgumentParser) -> None:
+    help = f"{VARIANT_HELP} (default: {PROMPT.reference})"
+    parser.add_argument("--variant", default=PROMPT.reference, help=help)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +79,7 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
 def variant_of(arguments: argparse.Namespace) -> VariantSpec:
     name, named = arguments.variant, {}
     if arguments.suite or (
-        name not in BUILT_IN and ":" not in name and Path(DEFAULT_FILE).is_file()
+        name not in PROMPT.names and ":" not in name and Path(DEFAULT_FILE).is_file()
     ):
         named = read_suite(find_suite(arguments.suite)).variants
     try:

@@ -9,6 +9,7 @@ from ..capacity.plans import FREE_SHARE, Wishes
 from ..engine.bench.places import crew_here
 from ..engine.commands.devices import list_devices
 from ..engine.commands.plan import plan_case
+from ..variants import PROMPT
 from . import naming
 from .arguments import typed
 from .console import print_json, show
@@ -17,7 +18,8 @@ from .progress import progress
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--variant", help="a built-in variant (default: fused if it fits, else row_capped)"
+        "--variant",
+        help=f"a built-in variant (default: {PROMPT.default} if it fits, else {PROMPT.reference})",
     )
     naming.add_shape(parser, "tokens to score")
     naming.add_options(parser)

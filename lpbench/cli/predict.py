@@ -18,9 +18,7 @@ VERIFY_SHARE, VERIFY_FLOOR_BYTES = 0.02, 8 * 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--variant", default="row_capped", help=f"{naming.VARIANT_HELP} (default: row_capped)"
-    )
+    naming.add_variant(parser)
     naming.add_shape(parser, "tokens to score")
     naming.add_declarations(parser)
     parser.add_argument(

@@ -8,7 +8,7 @@ from ..basics.errors import InputError
 from ..engine.bench.output import Output, default_path
 from ..reporting import json_form, markdown, text
 from ..reporting.report import Report
-from ..workloads.suite import Suite
+from ..workloads.suites.suite import Suite
 from .console import print_json, say
 
 

@@ -4,12 +4,12 @@ They travel pickled, between two copies of this same code. The two may run on di
 Python, so paths go as text.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..basics.devices import Device
 from ..basics.errors import InputError
-from ..runs.schema import Holder, Status
+from ..runs.parts import Holder, Status
 from ..workloads.cases import Case
 from ..workloads.specs import VariantSpec
 
@@ -91,6 +91,9 @@ class Job:
     case: Case
     variant: VariantSpec
     device: Device
+
+    def with_case(self, **changes: Any) -> "Job":
+        return replace(self, case=replace(self.case, **changes))
 
 
 @dataclass(frozen=True)

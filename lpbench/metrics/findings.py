@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..runs.schema import Holder, Subject
+from ..runs.parts import Holder, Subject
 from .reasons import Reason
 from .statistics import Change
 

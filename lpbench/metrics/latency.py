@@ -4,7 +4,8 @@ import math
 import statistics
 
 from ..runs.comparability import MACHINE
-from ..runs.schema import Measurement, Run, Subject
+from ..runs.parts import Subject
+from ..runs.schema import Measurement, Run
 from .findings import Finding
 from .metric import SECONDS, Budget, Gauge, Sides, Source
 from .reasons import Cause, Reason

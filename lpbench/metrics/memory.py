@@ -4,7 +4,8 @@ import dataclasses
 from collections import Counter
 
 from ..runs.comparability import Difference, Environment
-from ..runs.schema import Holder, Measurement, Run, Subject
+from ..runs.parts import Holder, Subject
+from ..runs.schema import Measurement, Run
 from .findings import Finding
 from .metric import BYTES, Budget, Gauge, Sides, Source, exact_change
 from .reasons import Cause, Reason

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..basics.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from ..runs.comparability import Difference, Environment, differences
-from ..runs.schema import Measurement, Run, Subject
+from ..runs.parts import Subject
+from ..runs.schema import Measurement, Run
 from .findings import Finding
 from .reasons import Cause, Reason
 from .statistics import Change

@@ -3,15 +3,13 @@
 import dataclasses
 
 from ..basics.devices import Device
-from ..variants import VARIANTS
-from ..variants.cpu.driver import fused_cpu
-from ..workloads.calling import Loaded
+from ..operations.calling import Loaded
 from ..workloads.cases import Case
-from ..workloads.inputs import generate_inputs
 from .tracing import Prediction, predict
 
 
 def predict_case(variant: Loaded, case: Case, device: Device) -> Prediction:
-    if device.is_cpu and variant.function is VARIANTS["fused"]:
-        variant = dataclasses.replace(variant, function=fused_cpu)  # `meta` takes the CUDA route
-    return predict(variant.bind(generate_inputs(case, "meta"), case.top), device)
+    if device.is_cpu and variant.traits.on_cpu:
+        variant = dataclasses.replace(variant, function=variant.traits.on_cpu)
+    operation = variant.operation
+    return predict(variant.bind(operation.inputs(case, "meta"), operation.settings(case)), device)

@@ -12,7 +12,8 @@ import torch
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _HARNESS = tuple(
-    os.path.join(_PACKAGE, part, "") for part in ("predicting", "measuring", "checking")
+    os.path.join(_PACKAGE, part, "")
+    for part in ("predicting", "measuring", "checking", "operations")
 )
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 

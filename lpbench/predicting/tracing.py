@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..basics.devices import CUDA, Device
 from ..basics.errors import InputError
-from ..runs.schema import Holder
+from ..runs.parts import Holder
 from . import cpu_rules, cuda_rules
 from .as_on_cuda import AsOnCuda, skipping_triton
 from .ledger import Account, Ledger

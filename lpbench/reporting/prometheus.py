@@ -11,7 +11,8 @@ from prometheus_client.registry import Collector
 
 from ..gating.verdict import EXIT_CODES, Verdict
 from ..metrics import GAUGES
-from ..runs.schema import Key, Measurement, Status
+from ..runs.parts import Key, Status
+from ..runs.schema import Measurement
 from .report import Report
 
 _COUNTERS = {

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from ..gating.verdict import Verdict, severity
 from ..metrics.findings import Finding
-from ..runs.schema import Key, Measurement, Run
+from ..runs.parts import Key
+from ..runs.schema import Measurement, Run
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from ..metrics.coverage import COVERAGE
 from ..metrics.findings import Finding
 from ..metrics.metric import Gauge, Source
 from ..metrics.output import OUTPUT
-from ..runs.schema import Holder, Measurement, Run
+from ..runs.parts import Holder
+from ..runs.schema import Measurement, Run
 from .explaining import doubt, message
 from .report import Report, Row
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .comparability import machine_name
-from .schema import Run, Subject
+from .parts import Subject
+from .schema import Run
 
 if TYPE_CHECKING:
     import pandas as pd

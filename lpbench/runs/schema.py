@@ -1,20 +1,24 @@
 """What a run file holds. docs/run-files.md describes each field."""
 
 import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta
 
 from ..basics.devices import Device
-from ..basics.units import format_k
+from ..basics.records import decode, read_by
+from ..basics.units import parse_choice, parse_dtype, parse_k
+from .parts import Holder, Key, Status, Subject
 
 FORMAT = 1
 
-Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
-Key = tuple[str, str, str]  # case_id, variant, device
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, lt=1e300)]
+Duration = Annotated[float, Meta(gt=0, lt=1e300)]
+Side = Literal["", "base", "new"]
 # Growth over the base as a fraction, by metric; and absolute budgets, by their field.
-Limits = dict[str, float | None]
+Limits = dict[str, Annotated[int, Meta(ge=0)] | Amount | None]
 
 
 @dataclass(frozen=True)
@@ -22,77 +26,29 @@ class Waiver:
     case: str
     metric: str
     reason: str
-    up_to: float | None = None
+    up_to: Amount | None = None
     expires: str | None = None  # the last day on which it holds, as YYYY-MM-DD
     once: bool = False  # it lapses when the base's suite has it too
 
 
 @dataclass(frozen=True)
-class Holder:
-    """Memory that is alive at a peak, and what allocated it."""
-
-    operator: str
-    size_bytes: int
-    where: str = ""  # file:line
-    code: str = ""
-    scratch: bool = False  # freed before the operator returns
-
-    @property
-    def label(self) -> str:
-        return self.operator + (" scratch" if self.scratch else "")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """One variant on one case and device."""
-
-    case_id: str
-    variant: str
-    device: Device
-    vocab: int
-    hidden: int
-    rows: int
-    k: int
-    dtype: str
-
-    @property
-    def key(self) -> Key:
-        return self.case_id, self.variant, self.device
-
-    @property
-    def name(self) -> str:
-        return "/".join(self.key)
-
-    @property
-    def predicted(self) -> bool:
-        return self.device.is_predicted
-
-    @property
-    def shape_id(self) -> str:
-        """The case's id less its k."""
-        return self.case_id.replace(f"-k{format_k(self.k)}-", "-")
-
-    def subject_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Subject.__dataclass_fields__}
-
-    def matches(self, patterns: Iterable[str]) -> bool:
-        """Whether any name or glob fits the case, the variant, `case/variant` or the whole name."""
-        names = (self.case_id, self.variant, f"{self.case_id}/{self.variant}", self.name)
-        return any(name == glob or fnmatchcase(name, glob) for glob in patterns for name in names)
-
-
-@dataclass(frozen=True)
 class Measurement(Subject):
-    status: Status
+    device: Annotated[Device, read_by(lambda name: decode(str, name).strip().lower())]
+    vocab: Size
+    hidden: Size
+    rows: Size
+    k: Annotated[int, read_by(parse_k)]
+    dtype: Annotated[str, read_by(parse_dtype)]
+    status: Annotated[Status, read_by(lambda word: parse_choice("value", word, get_args(Status)))]
     reason: str = ""
-    peak_bytes: int | None = None
-    output_bytes: int | None = None
-    peak_traced_bytes: int | None = None
-    peak_rss_bytes: int | None = None
-    seconds: tuple[float, ...] = ()
+    peak_bytes: Size | None = None
+    output_bytes: Size | None = None
+    peak_traced_bytes: Size | None = None
+    peak_rss_bytes: Size | None = None
+    seconds: tuple[Duration, ...] = ()
     rounds: tuple[int, ...] = ()  # of each sample, within its process
     processes: tuple[int, ...] = ()  # of each sample
-    warmup_seconds: tuple[float, ...] = ()
+    warmup_seconds: tuple[Amount, ...] = ()
     discarded: int = 0  # samples taken while the card was throttled
     check: str = ""  # how the output matched
     scored_only: bool = False  # top tokens were asked for, and it declares that it gives none
@@ -102,6 +58,10 @@ class Measurement(Subject):
     holders: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if any(len(each) not in (0, len(self.seconds)) for each in (self.rounds, self.processes)):
+            raise ValueError("rounds and processes must have one entry for each sample in seconds")
 
     @property
     def median_seconds(self) -> float | None:
@@ -166,10 +126,10 @@ class Run:
     baseline: str = ""  # what an unpaired gate judged it against
     pair: str = ""  # shared by the two sides of a paired gate
     family: int = 0  # measurements in the run before it was sharded; the statistics allow for them
-    side: Literal["", "base", "new"] = ""
+    side: Annotated[Side, read_by(lambda word: parse_choice("value", word, get_args(Side)))] = ""
     complete: bool = True
     accepted: bool = False
-    reference_seconds: tuple[float, ...] = ()  # a fixed workload, once in each timing process
+    reference_seconds: tuple[Amount, ...] = ()  # a fixed workload, once in each timing process
     totals: dict[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 

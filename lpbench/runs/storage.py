@@ -7,8 +7,7 @@ from typing import Any
 
 from ..basics.errors import InputError, located
 from ..basics.files import read_text, staged, write_atomically
-from ..basics.records import decode, encode, expect
-from ..basics.units import parse_dtype, parse_k
+from ..basics.records import decode, encode
 from .schema import FORMAT, Measurement, Run
 
 MOST_BYTES = 2**30
@@ -19,6 +18,8 @@ def read_run(path: Path, accounts: bool = True) -> Run:
     text = read_text(path, MOST_BYTES)
     with located(path):
         document = _parse(text)
+        if not isinstance(document.get("measurements"), list):
+            raise InputError("is no run file, since it has no list of measurements")
         measurements = []
         for number, entry in enumerate(document["measurements"], 1):
             with located(f"measurement {number}"):
@@ -101,30 +102,13 @@ def _parse(text: str) -> dict[str, Any]:
         )
     if version != FORMAT:
         raise InputError(f"has format {version!r}, but run files have format {FORMAT}")
-    with located("measurements"):
-        expect(list, document.get("measurements"))
     return document
 
 
 def _measurement(entry: Any, accounts: bool) -> Measurement:
-    entry = expect(dict, entry)
+    entry = decode(dict[str, Any], entry)
     if not accounts:
         entry["holders"] = entry["timeline_bytes"] = None
-    for name, parse in (("k", parse_k), ("dtype", parse_dtype)):
-        if name in entry:
-            entry[name] = parse(entry[name])
     # Release 36fba89 recorded this only in words.
     entry.setdefault("scored_only", str(entry.get("check")).endswith("scored token only"))
-    found = decode(Measurement, entry)
-    if found.seconds and min(found.seconds) <= 0:
-        raise InputError("seconds: every sample must be above zero")
-    sizes = found.peak_bytes, found.output_bytes, found.peak_traced_bytes, found.peak_rss_bytes
-    if not all(
-        0 <= (size or 0) < 2**63 for size in (*sizes, found.vocab, found.hidden, found.rows)
-    ):
-        raise InputError("a size is negative or absurdly large")
-    if min(filter(None, found.limits.values()), default=0) < 0:
-        raise InputError("limits: a limit cannot be negative")
-    if any(len(each) not in (0, len(found.seconds)) for each in (found.rounds, found.processes)):
-        raise InputError("rounds and processes must have one entry for each sample in seconds")
-    return found
+    return decode(Measurement, entry)

@@ -47,16 +47,16 @@ def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
         )
 
 
-def check_tokens(token_ids: Tensor, vocab: int) -> None:
+def check_tokens(token_ids: Tensor, vocab: int, hint: bool = True) -> None:
     if token_ids.is_meta:
         return
     outside = (token_ids < 0) | (token_ids >= vocab)
     if outside.any():
         row = int(outside.nonzero()[0])
         token = int(token_ids[row])
-        hint = f"; pass ignore_index={token} to leave such rows out" if token < 0 else ""
+        step = f"; pass ignore_index={token} to leave such rows out" if hint and token < 0 else ""
         raise ValueError(
-            f"row {row} scores token {token}, outside the vocab of 0 to {vocab - 1}{hint}"
+            f"row {row} scores token {token}, outside the vocab of 0 to {vocab - 1}{step}"
         )
 
 

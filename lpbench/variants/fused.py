@@ -1,15 +1,21 @@
 """Projection, log-sum-exp, rank and selection in one pass over cache-sized tiles."""
 
+import torch
 from torch import Tensor
 
 from .contract import Outputs, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
 from .cuda.driver import fused_cuda, route
 from .head import Head, describe
+from .traits import Traits, declare
 
-__all__ = ["fused", "route"]  # a run records the route of a variant whose module has one
+
+def _compile() -> None:
+    for k in (1, 64):  # selecting, and sorting
+        fused_cpu(torch.ones(2, 8), Head(torch.ones(64, 8)), torch.zeros(2, dtype=torch.int64), k)
 
 
+@declare(Traits(prepare=_compile, route=route, on_cpu=fused_cpu, uses_topk=False))
 def fused(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
     """Equal logits come lowest id first. `meta` tensors follow the CUDA route."""
     check_shapes(hidden, head, token_ids)  # the kernels read raw memory

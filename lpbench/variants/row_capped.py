@@ -5,8 +5,16 @@ from torch import Tensor
 from .contract import Outputs, allocate_outputs, require_positive, resolve_k
 from .head import Head
 from .scoring import BLOCK_ELEMENTS, CHUNK_ROWS, score, spans, store
+from .traits import Traits, declare
 
 
+def _blocks(
+    k: int, chunk_rows: int = CHUNK_ROWS, block_elements: int = BLOCK_ELEMENTS
+) -> tuple[int, int]:
+    return chunk_rows, max(1, block_elements // (k + 1))
+
+
+@declare(Traits(blocks=_blocks))
 def row_capped(
     hidden: Tensor,
     head: Head,

@@ -1,1 +1,1 @@
-"""Suite files, cases, head presets and inputs."""
+"""Cases, their inputs, and the suites that name them."""

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ..basics.errors import InputError, located
 from ..basics.files import file_digest, require_file
-from ..basics.units import parse_count
+from ..basics.units import parse_count, parse_positive
 from ..variants.contract import check_shapes, check_tokens
 from ..variants.head import Head
 from .cases import Case
 from .inputs import Inputs, page_aligned
-from .tables import parse_positive
 
 _REQUIRED = ("hidden", "weight", "token_ids")
 MODEL_LOGPROBS = "model_logprobs"
@@ -33,9 +32,9 @@ def describe_capture(path: Path, label: str = "") -> Case:
                 parse_positive(metadata.get("scale", 1)),
             )
             check_shapes(tensors["hidden"], head, tensors["token_ids"])
-            check_tokens(tensors["token_ids"].reshape(-1), head.vocab)
+            check_tokens(tensors["token_ids"].reshape(-1), head.vocab, hint=False)
         except ValueError as error:
-            raise InputError(str(error).partition("; pass ignore_index")[0]) from None
+            raise InputError(str(error)) from None
         if not tensors["token_ids"].numel():
             raise InputError("it has no rows")
     return Case(

@@ -6,7 +6,7 @@ from typing import Any
 from ..basics.devices import Device
 from ..basics.errors import InputError
 from ..basics.units import ALL, ITEM_BYTES, format_k
-from ..runs.schema import Subject
+from ..runs.parts import Subject
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,18 @@ class Case:
     def input_bytes(self) -> int:
         return (self.vocab + self.padding + self.rows) * self.hidden * ITEM_BYTES[self.dtype]
 
-    @property
-    def output_bytes(self) -> int:
-        return self.rows * (8 * (self.top + 1) + 8)
-
     def subject_fields(self, variant: str, device: Device) -> dict[str, Any]:
         shape = self.vocab, self.hidden, self.rows, self.k, self.dtype
         return Subject(self.id, variant, device, *shape).subject_fields()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Real inputs: a capture, or a model with a text."""
+
+    capture: str = ""
+    model: str = ""
+    text: str = ""
 
 
 def _number(value: float) -> str:

@@ -32,14 +32,13 @@ PRESETS = {
 }
 
 
-def preset(name: object) -> HeadShape:
-    spelled = str(name).lower().replace("gpt-2", "gpt2")
-    return PRESETS[parse_choice("head", spelled, tuple(PRESETS))]
+def parse_preset(name: object) -> str:
+    return parse_choice("head", str(name).lower().replace("gpt-2", "gpt2"), tuple(PRESETS))
 
 
 def choose_shape(head: object, vocab: object, hidden: object) -> HeadShape:
     if head is not None and (vocab, hidden) == (None, None):
-        return preset(head)
+        return PRESETS[parse_preset(head)]
     if head is None and vocab is not None and hidden is not None:
         return HeadShape(parse_count(vocab), parse_count(hidden))
     raise InputError("give either a head, such as qwen2.5-1.5b, or both vocab and hidden")

@@ -8,10 +8,10 @@ import torch
 from lpbench import Head, assert_equivalent
 from lpbench.checking import oracle
 from lpbench.checking.edge_cases import EDGE_CASES
-from lpbench.checking.edge_check import check_edge_case
 from lpbench.checking.results import WrongOutput
+from lpbench.operations.calling import Loaded
+from lpbench.operations.edge_check import check_edge_case
 from lpbench.variants import VARIANTS
-from lpbench.workloads.calling import Loaded
 from lpbench.workloads.cases import Case
 from lpbench.workloads.inputs import generate_inputs
 from lpbench.workloads.specs import VariantSpec

@@ -147,13 +147,20 @@ def test_in_its_own_repository_the_built_in_variants_are_what_is_gated(repo):
     )
 
 
-def test_the_base_can_have_an_interpreter_of_its_own(repo, tmp_path_factory):
+def test_the_base_can_have_an_interpreter_of_its_own_with_only_torch_and_numpy(
+    repo, tmp_path_factory
+):
     wrapper = tmp_path_factory.mktemp("bin") / "python"
-    wrapper.write_text(f'#!/bin/sh\nSIZE=1000 exec "{sys.executable}" "$@"\n')
+    for package in ("msgspec", "scipy", "pandas", "rich", "numba", "safetensors"):
+        write(wrapper.with_name(f"{package}.py"), "raise ImportError('not in this environment')")
+    settings = f"SIZE=1000 PYTHONPATH={wrapper.parent}"
+    wrapper.write_text(f'#!/bin/sh\n{settings} exec "{sys.executable}" "$@"\n')
     wrapper.chmod(0o755)
     body = HOLD.format("int(os.environ.get('SIZE', 2**22))")
-    repo.commit({"kernels.py": variant_source(body), "lpbench.toml": suite_text(MINE)})
+    source = "from lpbench import *\n" + variant_source(body)
+    repo.commit({"kernels.py": source, "lpbench.toml": suite_text(MINE)})
     done = lpbench("gate", "--base-python", wrapper, *MEMORY)
+    assert done.findings("memory")["mine"]["verdict"] == "regressed"
     assert (done.code, "the base ran on Python" in done.json["notes"][0]) == (1, True)
 
 

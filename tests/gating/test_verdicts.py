@@ -5,7 +5,8 @@ import pytest
 from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
 from lpbench.reporting.explaining import message
-from lpbench.runs.schema import Holder, Selection, Waiver
+from lpbench.runs.parts import Holder
+from lpbench.runs.schema import Selection, Waiver
 from tests.support import MACHINE, MIB, failed, measured, pair_of, run_of
 
 

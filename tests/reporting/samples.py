@@ -3,7 +3,7 @@
 from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
 from lpbench.reporting.report import Report
-from lpbench.runs.schema import Holder
+from lpbench.runs.parts import Holder
 from tests.support import MIB, failed, measured, pair_of
 
 HOSTILE = [

@@ -8,7 +8,8 @@ from lpbench import load_runs
 from lpbench.basics.errors import InputError
 from lpbench.gating.baselines import accept, best_baseline, read_baselines
 from lpbench.runs.merging import merge
-from lpbench.runs.schema import Holder, Selection, Shard, Waiver
+from lpbench.runs.parts import Holder
+from lpbench.runs.schema import Selection, Shard, Waiver
 from lpbench.runs.storage import read_run, write_pair
 from tests.support import MACHINE, ROOT, failed, lpbench, measured, pair_of, run_of, saved
 
@@ -32,6 +33,10 @@ def edited(change):
         lambda text: text,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace('"float32"', '"FP32"').replace('"ok"', '"OK"'),
+        lambda text: text.replace('"cpu", "vocab": 500', '"CPU", "vocab": 500.0'),
+        lambda text: text.replace('"check": ""', '"check": null').replace(
+            '"once": false', '"once": null'
+        ),
         lambda text: text.replace('"status"', '"from_the_future": {"a": 1}, "status"'),
     ],
 )
@@ -49,10 +54,12 @@ def test_a_run_comes_back_whole(change):
         (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade lpbench"),
         (
             lambda text: text.replace('"seconds": [0.01,', '"seconds": [NaN,'),
-            "measurement 1: seconds: .*finite",
+            "measurement 1: seconds: entry 1: .*finite",
         ),
         (lambda text: text.replace('"seconds": [0.01,', '"seconds": [-1,'), "above zero"),
         (lambda text: text.replace('"status": "ok"', '"status": "fine"'), "status"),
+        (lambda text: text.replace('"device": "cpu"', '"device": 0'), "device: expected text"),
+        (lambda text: text.replace('"totals": {}', '"totals": {"a": "\\ud800"}'), "surrogates"),
         (lambda text: text.replace('"other"', '"mine"'), "listed twice"),
     ],
 )

@@ -7,10 +7,10 @@ import torch
 
 from lpbench import Head, prompt_logprobs
 from lpbench.checking.edge_cases import EDGE_CASES
-from lpbench.checking.edge_check import check_edge_case
+from lpbench.operations.calling import Loaded
+from lpbench.operations.edge_check import check_edge_case
 from lpbench.variants import VARIANTS
-from lpbench.workloads.calling import Loaded
-from lpbench.workloads.specs import BUILT_IN, VariantSpec
+from lpbench.workloads.specs import VariantSpec
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
 
@@ -23,7 +23,6 @@ def score(variant, logits, token, k=0, **settings):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_edge_cases(variant, dtype, device):
-    assert variant in BUILT_IN
     loaded = Loaded(VariantSpec(variant, variant), VARIANTS[variant])
     for edge in EDGE_CASES.values():
         if not edge.validation:

@@ -67,6 +67,7 @@ def test_a_capture_and_a_model_from_a_folder_are_measured():
     config = transformers.GPT2Config(vocab_size=60, n_positions=16, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     write("text.txt", " ".join(f"w{i}" for i in range(41)))
+    write("kernels.py", "")  # a user's file with the name of a package that transformers imports
     grids = '[[grid]]\nmodel = "tiny"\ntext = "text.txt"\nk = 2\n'
     grids += f'[[grid]]\ncapture = "{capture(bias=torch.randn(90))}"\nk = "all"\nrows = 5'
     done = lpbench(

@@ -6,7 +6,7 @@ import pytest
 from lpbench.basics.errors import InputError
 from lpbench.basics.units import parse_bytes
 from lpbench.workloads.cases import Case
-from lpbench.workloads.suite import BUNDLED, find_suite, read_suite
+from lpbench.workloads.suites.suite import BUNDLED, find_suite, read_suite
 from tests.support import GRID, write
 
 CLEAN = """

@@ -16,10 +16,9 @@ from ...measuring.parent.crew import Crew
 from ...measuring.parent.launcher import Launcher, Server
 from ...measuring.protocol import Fault, Setup
 from ...runs.schema import Run, Selection
-from ...workloads.cases import Case
-from ...workloads.grids import Source
+from ...workloads.cases import Case, Source
 from ...workloads.specs import VariantSpec
-from ...workloads.suite import Suite
+from ...workloads.suites.suite import Suite
 from ..options import Observer, Options
 from .places import locate
 from .record import Record
@@ -69,8 +68,8 @@ class Bench:
         options = self.options
         python = options.base_python if is_base and options.base_python else sys.executable
         if python not in self._launchers:
-            uses_numba = any(spec.function == "fused" for spec in specs.values())
-            server = Server(python, self.suite.threads, ("numba",) if uses_numba else ())
+            preload = sorted({name for spec in specs.values() for name in spec.preload})
+            server = Server(python, self.suite.threads, tuple(preload))
             self._launchers[python] = Launcher.open(server, self._stack)
         tree = dataclasses.replace(
             self.tree, revision=str(revision or ""), own_environment=python != sys.executable

@@ -8,7 +8,7 @@ from ...basics.devices import PREDICTED
 from ...basics.errors import InputError
 from ...runs.schema import Measurement, Waiver
 from ...workloads.cases import Case
-from ...workloads.suite import Suite, read_suite
+from ...workloads.suites.suite import Suite, read_suite
 from ..revisions.copies import copy_of
 from ..revisions.git import Repository
 from .bench import Bench

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...measuring.protocol import Origins, Sample
-from ...runs.schema import Key, Measurement, Run, Status, Subject
+from ...runs.parts import Key, Status, Subject
+from ...runs.schema import Measurement, Run
 from ..options import Observer
 
 

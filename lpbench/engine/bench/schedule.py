@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from ...basics.devices import PREDICTED, Device
 from ...basics.errors import InputError
 from ...measuring.protocol import Hardware
-from ...runs.schema import Limits, Shard, Subject
-from ...workloads.cases import Case
-from ...workloads.grids import Source
-from ...workloads.suite import Suite
+from ...runs.parts import Subject
+from ...runs.schema import Limits, Shard
+from ...workloads.cases import Case, Source
+from ...workloads.suites.suite import Suite
 
 
 @dataclass(frozen=True)

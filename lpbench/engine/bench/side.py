@@ -8,7 +8,8 @@ from typing import Any
 from ...measuring.parent.crew import Crew
 from ...measuring.parent.launcher import Launcher
 from ...measuring.protocol import Job, Setup
-from ...runs.schema import Key, Limits, Measurement
+from ...runs.parts import Key
+from ...runs.schema import Limits, Measurement
 from ...workloads.specs import VariantSpec
 from .record import Record
 from .schedule import Task

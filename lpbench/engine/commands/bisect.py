@@ -13,8 +13,9 @@ from ...metrics.coverage import COVERAGE
 from ...metrics.findings import DECIDED, Finding
 from ...metrics.reasons import Cause, Reason
 from ...reporting.explaining import message
-from ...runs.schema import Key, Measurement, Status
-from ...workloads.suite import Suite
+from ...runs.parts import Key, Status
+from ...runs.schema import Measurement
+from ...workloads.suites.suite import Suite
 from ..bench.places import require_repository
 from ..options import Observer, Options
 from .run import run_pair

@@ -10,8 +10,8 @@ from ...basics.units import format_limit
 from ...gating.judging import judge
 from ...gating.verdict import Verdict
 from ...metrics.latency import LATENCY
-from ...runs.schema import Key
-from ...workloads.suite import Suite
+from ...runs.parts import Key
+from ...workloads.suites.suite import Suite
 from ..bench.bench import Bench
 from ..bench.other_revision import at_revision
 from ..bench.side import Side

@@ -8,7 +8,7 @@ from ...basics.devices import Device
 from ...measuring import requests
 from ...measuring.parent.crew import Crew
 from ...measuring.protocol import Fault
-from ...runs.schema import Status
+from ...runs.parts import Status
 from ...workloads.specs import VariantSpec
 from ..options import Observer
 
@@ -30,7 +30,7 @@ def check_edges(
     observer: Observer,
 ) -> list[EdgeResult]:
     crew.ask(requests.load, spec)
-    edges = crew.ask(requests.list_edges)
+    edges = crew.ask(requests.list_edges, spec.operation)
     observer.stage("checking", len(edges) * len(dtypes) * len(devices))
     results = []
     for device, dtype, name in itertools.product(devices, dtypes, edges):

@@ -1,7 +1,6 @@
 """The most rows that fit in memory."""
 
 import contextlib
-import dataclasses
 
 from ...basics.errors import InputError
 from ...capacity.search import Fit, Probe, search
@@ -43,7 +42,7 @@ def fit_exactly(crew: Crew, job: Job) -> Fit:
 
 def _probe(crew: Crew, job: Job, rows: int) -> Probe:
     """Really make the call. Only running out of memory means too big; other faults are raised."""
-    sized = dataclasses.replace(job, case=dataclasses.replace(job.case, rows=rows))
+    sized = job.with_case(rows=rows)
     try:
         if job.device.is_predicted:
             found = crew.ask(requests.inspect, sized, meter=True, both_checks=False)

@@ -7,7 +7,7 @@ from ...basics.errors import InputError
 from ...gating.baselines import accept_command, best_baseline, read_baselines
 from ...gating.judging import judge, without_baseline
 from ...reporting.report import Report
-from ...workloads.suite import Suite
+from ...workloads.suites.suite import Suite
 from ..bench.output import Output
 from ..options import Observer, Options
 from .run import run_pair, run_suite

@@ -6,7 +6,7 @@ import time
 
 from ...measuring import requests
 from ...runs.schema import Run
-from ...workloads.suite import Suite
+from ...workloads.suites.suite import Suite
 from ..bench.bench import Bench
 from ..bench.other_revision import at_revision
 from ..bench.output import Output, Pair

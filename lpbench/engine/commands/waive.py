@@ -16,7 +16,7 @@ from ...metrics.output import OUTPUT
 from ...metrics.reasons import Cause
 from ...reporting.explaining import message
 from ...runs.schema import Run
-from ...workloads.suite import MOST_BYTES, read_suite
+from ...workloads.suites.suite import MOST_BYTES, read_suite
 from ..bench.places import tree_around
 
 MOST_NOISE = 0.15  # of a latency ratio: the room that a waiver leaves for the next run

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...basics.errors import InputError
 from ...checking.results import WrongOutput
-from ...runs.schema import Status
+from ...runs.parts import Status
 from ..protocol import Fault, Fork, Reply, Request, Setup
 from . import process, tasks
 from .guards import is_out_of_memory

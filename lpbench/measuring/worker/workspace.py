@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ import torch
 from ...basics.devices import CPU, Device
 from ...basics.errors import InputError
 from ...basics.units import format_bytes
-from ...checking.oracle import Oracle
-from ...checking.verifying import Runner, call_plainly
-from ...workloads.calling import Loaded
+from ...operations import operation_named
+from ...operations.calling import Call, Loaded
+from ...operations.verifying import Runner, call_plainly
 from ...workloads.cases import Case
-from ...workloads.inputs import Inputs, generate_inputs, head_key
+from ...workloads.inputs import Inputs, head_key
 from ...workloads.specs import VariantSpec
-from ..protocol import Fault, Setup
+from ..protocol import Fault, Job, Setup
 from .code.loading import Loader
 from .guards import MACHINE_SHARE, memory_cap, time_cap
 from .hardware import cuda, host
@@ -24,7 +24,6 @@ from .scatter import Scatter
 
 IMPORT_SECONDS = 120  # a short --timeout is meant for calls, and some libraries import slowly
 ORACLE_BYTES = 2**31  # the most that an oracle keeps, and never over an eighth of what is free
-_TINY = Case(vocab=64, hidden=8, rows=2, k=0)
 
 
 @dataclasses.dataclass
@@ -32,7 +31,7 @@ class _Held:
     case: Case
     device: Device
     inputs: Inputs
-    oracles: dict[bool, Oracle] = dataclasses.field(default_factory=dict)
+    oracles: dict[bool, Any] = dataclasses.field(default_factory=dict)
 
 
 class Workspace:
@@ -41,7 +40,7 @@ class Workspace:
         self.threads = setup.threads or torch.get_num_threads()
         self.scatter = Scatter()
         self.counts: Counter[str] = Counter()
-        self._compiled = False
+        self._done: set[object] = set()
         self._variants: dict[str, Loaded] = {}
         self._held: dict[tuple[bool, str], _Held] = {}  # one for each kind of values
         self.settle(CPU)
@@ -53,7 +52,6 @@ class Workspace:
 
     def settle(self, device: Device) -> None:
         """Undo whatever an earlier variant did to torch's global settings."""
-        torch.set_grad_enabled(False)
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
         cuda.set_precision()
@@ -66,26 +64,28 @@ class Workspace:
                 self._variants[spec.name] = self.loader.load(spec)
         return self._variants[spec.name]
 
-    def compile(self, variant: Loaded, device: Device) -> None:
-        """Build `fused`'s CPU kernels on a tiny case, so that no call's timeout pays for it."""
-        spec = variant.spec
-        if device.is_cpu and spec.is_built_in and spec.function == "fused" and not self._compiled:
-            self._compiled = True
+    def prepared(self, job: Job) -> Loaded:
+        """The job's variant, with whatever it compiles ahead of its calls."""
+        variant = self.variant(job.variant)
+        if job.device.is_cpu and (prepare := variant.traits.prepare) and prepare not in self._done:
+            self._done.add(prepare)
             with time_cap(max(self.setup.timeout_seconds, IMPORT_SECONDS)):
-                for k in (1, _TINY.vocab):
-                    variant.bind(generate_inputs(_TINY, device), k)()
+                prepare()
+        return variant
 
-    def inputs(self, case: Case, device: Device) -> Inputs:
-        return self._hold(case, device).inputs
+    def call(self, job: Job) -> Call:
+        variant = self.prepared(job)
+        return variant.bind(self._hold(job).inputs, variant.operation.settings(job.case))
 
-    def oracle(self, case: Case, device: Device, exact: bool) -> Oracle:
-        held = self._hold(case, device)
+    def oracle(self, job: Job) -> Any:
+        held, exact = self._hold(job), job.variant.exact
         if exact not in held.oracles:
-            kept = int(min(ORACLE_BYTES, _room(device) / 8))
-            held.oracles[exact] = Oracle(held.inputs, exact, kept)
+            kept = int(min(ORACLE_BYTES, _room(job.device) / 8))
+            operation = operation_named(job.variant.operation)
+            held.oracles[exact] = operation.oracle(held.inputs, exact, kept)
         return held.oracles[exact]
 
-    def run(self, call: partial[Any], device: Device, through: Runner = call_plainly) -> Any:
+    def run(self, call: Call, device: Device, through: Runner = call_plainly) -> Any:
         """Call a variant under the caps. A meter goes in `through`, so it does not count them."""
         self.settle(device)
         self.count(call)
@@ -101,14 +101,15 @@ class Workspace:
                 torch.cuda.synchronize(device)
         return result
 
-    def count(self, call: partial[Any]) -> None:
-        self.counts.update(calls=1, rows=len(call.args[0]))
+    def count(self, call: Call) -> None:
+        self.counts.update(calls=1, rows=call.rows)
 
     def totals(self) -> dict[str, int]:
         """Cumulative over this worker's life."""
         return dict(self.counts) | cuda.allocator_totals()
 
-    def _hold(self, case: Case, device: Device) -> _Held:
+    def _hold(self, job: Job) -> _Held:
+        case, device = job.case, job.device
         slot = bool(case.path), case.values
         wanted = dataclasses.replace(case, k=0)  # k has no part in the inputs
         held = self._held.get(slot)
@@ -119,12 +120,7 @@ class Workspace:
         del held
         self._held.pop(slot, None)
         self._make_room(0 if head else case.input_bytes, device)
-        if case.path:
-            from ...workloads.captures import load_capture  # only real inputs need safetensors
-
-            inputs = load_capture(case, device)
-        else:
-            inputs = generate_inputs(case, device, head)
+        inputs = operation_named(job.variant.operation).inputs(case, device, head)
         self._held[slot] = _Held(wanted, device, inputs)
         return self._held[slot]
 

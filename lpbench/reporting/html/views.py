@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ...basics.files import text_digest
 from ...basics.units import ALL
-from ...runs.schema import Measurement, Subject
+from ...runs.parts import Subject
+from ...runs.schema import Measurement
 from ..report import Report, Row
 
 TIMELINE_WIDTH, TIMELINE_HEIGHT = 300, 90

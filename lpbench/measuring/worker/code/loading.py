@@ -15,7 +15,7 @@ from typing import Any
 from .... import variants
 from ....basics.errors import InputError, located, unknown
 from ....basics.files import file_digest, require_file, text_digest
-from ....workloads.calling import Loaded
+from ....operations.calling import Loaded
 from ....workloads.specs import VariantSpec
 from ...protocol import Fault, Origins, Tree
 from ..hardware import host
@@ -48,7 +48,7 @@ class Loader:
         with located(f"variant {spec.name!r}"):
             if spec.is_built_in:
                 package = self._built_in()
-                functions, head_type = package.VARIANTS, package.Head
+                functions, head_type = getattr(package, spec.contract.built_in.table), package.Head
             else:
                 module = self._file(Path(spec.file)) if spec.file else self._module(spec.module)
                 functions, head_type = vars(module), variants.Head
@@ -148,14 +148,14 @@ def check_signature(function: Callable[..., Any], spec: VariantSpec) -> None:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # native code need not have one
         return
-    given = ["logits"] if spec.takes == "logits" else ["hidden", "head"]
-    given += ["token_ids", "k"]
+    given = spec.arguments
     try:
         signature.bind(*given, **spec.options)
     except TypeError as error:
         known = list(signature.parameters)[len(given) :]
-        for option in spec.options:
-            if option not in known and "unexpected" in str(error):
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        for option in () if takes_any else spec.options:
+            if option not in signature.parameters:
                 raise unknown("option", option, known) from None
         raise InputError(f"it must take ({', '.join(given)}, **options), but: {error}") from None
 

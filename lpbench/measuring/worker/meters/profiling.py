@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ....predicting.ledger import Account, Ledger
 from ....predicting.source_lines import current_line, run_variant
-from ....runs.schema import Holder
+from ....runs.parts import Holder
 
 _LINE = "lpbench line\t"
 

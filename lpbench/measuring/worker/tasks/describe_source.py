@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ....workloads.cases import Case
-from ....workloads.grids import Source
+from ....workloads.cases import Case, Source
 from ..workspace import Workspace
 
 

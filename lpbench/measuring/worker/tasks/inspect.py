@@ -4,9 +4,9 @@ import dataclasses
 from functools import partial
 
 from ....checking.results import WrongOutput
-from ....checking.verifying import Match, verify
+from ....operations.calling import Loaded
+from ....operations.verifying import Match, verify
 from ....predicting.tracing import Unpredictable
-from ....workloads.calling import Loaded
 from ...protocol import Fault, Inspection, Job
 from ..guards import machine_cap, require_within
 from ..meters.memory import Meter
@@ -17,27 +17,27 @@ from .predict import predict
 
 def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> Inspection:
     """The base of a pair is there for its figures, so it does without `both_checks`."""
-    variant, limit = workspace.variant(job.variant), workspace.setup.memory_limit_bytes
+    variant, limit = workspace.prepared(job), workspace.setup.memory_limit_bytes
     if job.device.is_predicted:
         try:
             return require_within(limit, job.device, predict(workspace, job))
         except Unpredictable as error:
             raise Fault("skipped", str(error)) from None
     run = partial(workspace.run, device=job.device)
-    workspace.compile(variant, job.device)
+    settings = variant.operation.settings(job.case)
     with machine_cap(job.device):
-        oracle = workspace.oracle(job.case, job.device, job.variant.exact)
+        oracle = workspace.oracle(job)
         # The first call is the warm-up too: it compiles, and makes cuBLAS take its workspace.
-        first = verify(variant, oracle, job.case.top, run)
+        first = verify(variant, oracle, settings, run)
         gauge = Meter(job.device)
         metered = meter or limit is not None
         again = partial(run, through=gauge.run) if metered else run
-        verify(variant, oracle, job.case.top, again, known=first)
+        verify(variant, oracle, settings, again, known=first)
         found = require_within(limit, job.device, gauge.peaks)
         has_model = oracle.inputs.model_logprobs is not None
         del oracle
         if meter and not gauge.compiled:
-            found = _with_lines(workspace, variant, job, found)
+            found = _with_lines(workspace, job, found)
         other = (
             _check_other_values(workspace, variant, job)
             if both_checks and job.variant.outputs
@@ -54,9 +54,9 @@ def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> I
     )
 
 
-def _with_lines(workspace: Workspace, variant: Loaded, job: Job, found: Inspection) -> Inspection:
+def _with_lines(workspace: Workspace, job: Job, found: Inspection) -> Inspection:
     """Name the holders' lines in a call of its own, so that doing so cannot move the peak."""
-    call = variant.bind(workspace.inputs(job.case, job.device), job.case.top)
+    call = workspace.call(job)
     _, account, _ = profile_call(
         partial(workspace.run, call, job.device, with_source_lines), job.device
     )
@@ -68,10 +68,10 @@ def _with_lines(workspace: Workspace, variant: Loaded, job: Job, found: Inspecti
 def _check_other_values(workspace: Workspace, variant: Loaded, job: Job) -> Match:
     """Values on the grid hide a downcast, and full ones hide small errors. So both are tried."""
     values = "exact" if job.case.path or job.case.values == "full" else "full"
-    case = dataclasses.replace(job.case, values=values, source="", path="")
-    oracle = workspace.oracle(case, job.device, job.variant.exact)
+    oracle = workspace.oracle(job.with_case(values=values, source="", path=""))
+    settings = variant.operation.settings(job.case)
     try:
-        return verify(variant, oracle, case.top, partial(workspace.run, device=job.device))
+        return verify(variant, oracle, settings, partial(workspace.run, device=job.device))
     except WrongOutput as error:
         kind = "full-mantissa" if values == "full" else "exact"
         raise WrongOutput(f"with {kind} inputs of this shape: {error}") from None

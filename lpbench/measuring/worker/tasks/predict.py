@@ -13,7 +13,9 @@ def predict(workspace: Workspace, job: Job) -> Inspection:
     return Inspection(
         check="not checked: predicted",
         peak_bytes=found.peak_bytes,
-        output_bytes=None if "outputs" in job.variant.declared else job.case.output_bytes,
+        output_bytes=None
+        if "outputs" in job.variant.declared
+        else variant.operation.output_bytes(job.case),
         holders=found.holders,
         timeline_bytes=found.timeline_bytes,
         details={"assumed_no_scratch": list(found.assumed)} | variant.route(job.case, job.device),

@@ -1,8 +1,7 @@
 """Search predictions for the most rows that fit."""
 
-import dataclasses
-
 from ....capacity.search import Fit, Probe, largest
+from ....operations import operation_named
 from ...protocol import Job
 from ..workspace import Workspace
 from .predict import predict
@@ -13,15 +12,18 @@ def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
     tried: dict[int, Probe] = {}
 
     def peak(rows: int) -> int:
-        sized = dataclasses.replace(job, case=dataclasses.replace(job.case, rows=rows))
-        size = predict(workspace, sized).peak_bytes or 0
+        size = predict(workspace, job.with_case(rows=rows)).peak_bytes or 0
         tried[rows] = Probe(rows, size <= limit_bytes, size)
         return size
 
     # Tracing takes time in step with the rows, so go no further than the outputs alone allow.
     most = job.case.rows
     if "outputs" not in job.variant.declared:
-        most = min(most, limit_bytes // (job.case.output_bytes // most) + 1)
+        most = min(
+            most,
+            limit_bytes // (operation_named(job.variant.operation).output_bytes(job.case) // most)
+            + 1,
+        )
     largest(peak, limit_bytes, 1, most)
     fitting = max((rows for rows, probe in tried.items() if probe.fits), default=0)
     failure = min((rows for rows, probe in tried.items() if not probe.fits), default=None)

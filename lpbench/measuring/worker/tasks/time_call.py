@@ -15,10 +15,9 @@ from ..workspace import Workspace
 
 def time_call(workspace: Workspace, job: Job, slowdown: float) -> Sample:
     """`slowdown` stretches the call by that fraction, for `calibrate` to find."""
-    variant = workspace.variant(job.variant)
-    workspace.compile(variant, job.device)
+    workspace.prepared(job)
     workspace.scatter.shuffle()
-    call = variant.bind(workspace.inputs(job.case, job.device), job.case.top)
+    call = workspace.call(job)
     workspace.settle(job.device)
     workspace.count(call)
     timed = _stretched(call, slowdown, job.device) if slowdown else call

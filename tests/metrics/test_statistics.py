@@ -5,10 +5,7 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from lpbench.gating.history import find_series, judge_drift
-from lpbench.gating.judging import judge
 from lpbench.metrics.statistics import judge_paired, trimmed_mean
-from tests.support import MACHINE, measured, run_of
 
 
 def simulate(slowdown, deviation, outliers=0.0, trials=1000, family=12):
@@ -48,29 +45,3 @@ def test_the_trimmed_mean_agrees_with_scipy():
     middle, error, freedom = trimmed_mean(values)
     expected = stats.ttest_ind(values, [0.0] * 20, trim=0.15, equal_var=False)
     assert (middle / error, freedom) == pytest.approx((expected.statistic, expected.df))
-
-
-def test_history_marks_real_steps_and_not_noise_or_one_slow_run():
-    chance = random.Random(0)
-    runs = [
-        run_of(
-            measured(
-                ms=chance.gauss(10, 0.2) * (1.2 if i >= 40 else 1) * (2 if i == 9 else 1),
-                peak=100 + 9 * (i >= 22),
-            )
-        )
-        for i in range(60)
-    ]
-    runs.append(run_of(measured(ms=50), environment=MACHINE | {"cpu": "Chip B"}))
-    steps = [(line.gauge.name, [step.run for step in line.steps]) for line in find_series(runs)]
-    assert steps == [("latency", [40]), ("memory", [22]), ("latency", []), ("memory", [])]
-
-
-def test_creep_passes_step_by_step_and_fails_against_a_pinned_run():
-    runs = [run_of(measured(ms=10 * 1.03**i)) for i in range(6)]
-    assert [judge(runs[i], runs[i + 1]).exit_code for i in range(5)] == [0] * 5
-    assert [judge_drift(runs[0], runs[-1], limit).exit_code for limit in (None, 0.1, 0.2)] == [
-        1,
-        1,
-        0,
-    ]

@@ -1,21 +1,22 @@
 """Suite files: finding, reading and expanding them."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..basics.devices import Device, parse_device
-from ..basics.errors import InputError, located, unknown
-from ..basics.files import read_text, text_digest
-from ..basics.records import expect
-from ..basics.units import parse_count, parse_seconds
-from ..runs.schema import Limits, Waiver
-from .cases import Case
-from .grids import Grid, Source, parse_grid
-from .policy import DEFAULT_LIMITS, parse_limits, parse_waiver
-from .specs import BUILT_IN, VariantSpec, parse_variant
-from .tables import Table, each, numbered
+from ...basics.devices import Device
+from ...basics.errors import InputError, located, unknown
+from ...basics.files import read_text, text_digest
+from ...basics.records import decode
+from ...runs.schema import Limits, Waiver
+from ..cases import Case, Source
+from ..contracts import PROMPT
+from ..specs import VariantSpec
+from .grids import Grid, GridTable, make_grid
+from .policy import DEFAULT_LIMITS, SomeLimits, WaiverTable, tighter
+from .values import Count, Devices, Seconds, once_each
+from .variants import parse_variant
 
 DEFAULT_FILE = "lpbench.toml"
 MOST_BYTES = 2**20
@@ -23,10 +24,21 @@ MOST_CASES = 100_000
 MOST_MEASUREMENTS = 1_000_000
 MOST_THREADS = 1024
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds the suites inside the package; a checkout has them beside it.
 BUNDLED = next((p for p in [_PACKAGE / "suites"] if p.is_dir()), _PACKAGE.parent / "suites")
-_KEYS = ("threads", "devices", "processes", "budget", "variants", "grid", "limits", "waive")
+
+
+@dataclass(frozen=True)
+class _SuiteTable:
+    threads: Count | None = None
+    devices: Devices = ()
+    processes: Count = 5
+    budget: Seconds | None = None
+    variants: dict[str, Any] = field(default_factory=lambda: {n: {} for n in PROMPT.built_in.names})
+    grid: tuple[GridTable, ...] = ()
+    limits: SomeLimits = field(default_factory=dict)
+    waive: tuple[WaiverTable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class Suite:
             with located(f"{self.path}: grid: entry {number}"):
                 for case in grid.cases(sources[grid.source] if grid.source else None):
                     known = found.setdefault(case, {})
-                    known |= {n: _tighter(known.get(n), own) for n, own in limits.items()}
+                    known |= {n: tighter(known.get(n), own) for n, own in limits.items()}
         return found
 
 
@@ -88,32 +100,35 @@ def read_suite(path: Path, folder: Path | None = None) -> Suite:
             document = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"not valid TOML, or cut short: {error}") from None
-        return _parse(path, text, Table(document, _KEYS), folder or path.resolve().parent)
+        table = decode(_SuiteTable, document, by_hand=True)
+        return _make_suite(path, text, table, folder or path.resolve().parent)
 
 
-def _parse(path: Path, text: str, table: Table, folder: Path) -> Suite:
-    def parse_variants(value: object) -> dict[str, VariantSpec]:
-        variants = {}
-        for name, entry in expect(dict, value).items():
-            with located(repr(name)):
-                variants[name] = parse_variant(name, entry, folder)
-        if not variants:
-            raise InputError("the table is empty; list some, or remove it to run the built-in ones")
-        return variants
-
-    if "grid" not in table:
+def _make_suite(path: Path, text: str, table: _SuiteTable, folder: Path) -> Suite:
+    if not table.grid:
         raise InputError("has no [[grid]]; add one with vocab, hidden, rows and k")
+    if not table.variants:
+        raise InputError(
+            "variants: the table is empty; list some, or remove it to run the built-in ones"
+        )
+    variants, grids = {}, []
+    for name, entry in table.variants.items():
+        with located(f"variants: {name!r}"):
+            variants[name] = parse_variant(name, entry, folder)
+    for number, grid_table in enumerate(table.grid, 1):
+        with located(f"grid: entry {number}"):
+            grids.append(make_grid(grid_table, folder))
     suite = Suite(
         path=path,
         digest=text_digest(text),
-        variants=table.get("variants", parse_variants, {n: VariantSpec(n, n) for n in BUILT_IN}),
-        grids=table.need("grid", numbered(lambda grid: parse_grid(grid, folder))),
-        threads=table.get("threads", parse_count, None),
-        devices=table.get("devices", each(parse_device), ()),
-        processes=table.get("processes", parse_count, 5),
-        budget_seconds=table.get("budget", parse_seconds, None),
-        limits=table.get("limits", parse_limits, {}),
-        waivers=table.get("waive", numbered(parse_waiver), ()),
+        variants=variants,
+        grids=tuple(grids),
+        threads=table.threads,
+        devices=once_each(table.devices),
+        processes=table.processes,
+        budget_seconds=table.budget,
+        limits=table.limits,
+        waivers=tuple(Waiver(**vars(waiver)) for waiver in table.waive),
     )
     for number, grid in enumerate(suite.grids, 1):
         for name in grid.variants:
@@ -129,10 +144,3 @@ def _parse(path: Path, text: str, table: Table, folder: Path) -> Suite:
         if count > most:
             raise InputError(f"asks for {count:,} {what}, over the limit of {most:,}; use fewer")
     return suite
-
-
-def _tighter(known: Limits | None, other: Limits) -> Limits:
-    if known is None:
-        return other
-    pairs = {name: (known[name], other[name]) for name in known}
-    return {n: min((x for x in pair if x is not None), default=None) for n, pair in pairs.items()}

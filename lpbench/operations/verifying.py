@@ -3,18 +3,16 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..workloads.calling import Loaded
-from .equivalence import compare
-from .oracle import Oracle
-from .results import Results, WrongOutput, read_results, size_bytes
+from ..checking.results import WrongOutput, size_bytes
+from .calling import Call, Loaded
+from .operation import Settings
 
-Runner = Callable[[partial[Any]], Any]
+Runner = Callable[[Call], Any]
 
 
 @dataclass(frozen=True)
@@ -28,21 +26,21 @@ class Match:
     checksums: tuple[int, ...]
 
 
-def call_plainly(call: partial[Any]) -> Any:
+def call_plainly(call: Call) -> Any:
     return call()
 
 
 def verify(
     variant: Loaded,
-    oracle: Oracle,
-    k: int,
+    oracle: Any,
+    settings: Settings,
     run: Runner = call_plainly,
     known: Match | None = None,
 ) -> Match:
     """Make one call through `run` and check it. Results equal to `known` need no second look."""
-    inputs, spec = oracle.inputs, variant.spec
-    call = variant.bind(inputs, k)
-    watched = {"logits": call.args[0]} if spec.takes == "logits" else {}
+    inputs, spec, operation = oracle.inputs, variant.spec, variant.operation
+    call = variant.bind(inputs, settings)
+    watched = {name: value for name, value in call.arguments.items() if isinstance(value, Tensor)}
     watched = {} if spec.mutates_input else watched | inputs.tensors()
     before = {name: _state(tensor) for name, tensor in watched.items()}
     returned = run(call)
@@ -51,17 +49,13 @@ def verify(
             raise WrongOutput(
                 f"it modified its input {name}; declare mutates_input = true if that is meant"
             )
-    top = inputs.head.vocab if k == -1 else k
-    results = read_results(returned, spec, len(inputs.hidden), top, inputs.hidden.device)
+    results = operation.read(returned, spec, inputs, settings)
     checksums = tuple(map(_checksum, results.values()))
     if known and known.checksums == checksums:
         return known
-    worst = compare(results, oracle, spec.precision)
-    return Match(oracle.exact, worst, size_bytes(results), _scored_only(results, top), checksums)
-
-
-def _scored_only(results: Results, k: int) -> bool:
-    return k > 0 and all(each.dim() == 1 or each.shape[1] == 1 for each in results.values())
+    worst = operation.compare(results, oracle, spec)
+    scored_only = operation.is_scored_only(results, settings)
+    return Match(oracle.exact, worst, size_bytes(results), scored_only, checksums)
 
 
 def _state(tensor: Tensor) -> tuple[Any, ...]:

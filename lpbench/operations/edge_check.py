@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import inspect
 
-from ..workloads.calling import Loaded
-from .edge_cases import EdgeCase
-from .oracle import Oracle
-from .results import WrongOutput
+from ..checking.edge_cases import EdgeCase
+from ..checking.oracle import KEPT_BYTES
+from ..checking.results import WrongOutput
+from .calling import Loaded
 from .verifying import Runner, call_plainly, verify
 
 
@@ -16,9 +16,12 @@ def check_edge_case(
 ) -> None:
     """Raises `WrongOutput`, or whatever the variant raises on good input."""
     inputs = edge.build(dtype, device)
+    if edge.validation and variant.spec.is_built_in:
+        function = variant.operation.validating(variant.function)
+        variant = dataclasses.replace(variant, function=function)
     if edge.error_names:
         try:
-            run(variant.bind(inputs, edge.ks[0]))
+            run(variant.bind(inputs, edge.calls[0]))
         except Exception as error:
             if all(name in str(error) for name in edge.error_names):
                 return
@@ -29,9 +32,10 @@ def check_edge_case(
         options = {name: value for name, value in edge.options.items() if name in taken}
         spec = dataclasses.replace(variant.spec, options=options | variant.spec.options)
         variant = dataclasses.replace(variant, spec=spec)
-    oracle = Oracle(inputs, variant.spec.exact)
-    for k in edge.ks:
+    oracle = variant.operation.oracle(inputs, variant.spec.exact, KEPT_BYTES)
+    for settings in edge.calls:
         try:
-            verify(variant, oracle, k, run)
+            verify(variant, oracle, settings, run)
         except WrongOutput as error:
-            raise WrongOutput(f"at k = {k}: {error}") from None
+            place = ", ".join(f"{name} = {value}" for name, value in settings.items())
+            raise WrongOutput(f"at {place}: {error}") from None

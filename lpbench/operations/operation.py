@@ -1,0 +1,53 @@
+"""All that the harness needs to know of an operation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..checking.edge_cases import EdgeCase
+from ..checking.results import Results
+from ..variants.head import Head
+from ..workloads.cases import Case
+from ..workloads.inputs import Inputs
+from ..workloads.specs import VariantSpec
+
+Settings = Mapping[str, Any]  # a call's arguments that are no part of its inputs, such as k
+
+
+class Operation(ABC):
+    needs_gradients: bool
+    edge_cases: Mapping[str, EdgeCase]
+
+    @abstractmethod
+    def inputs(self, case: Case, device: str, head: Head | None = None) -> Inputs:
+        """`head` is the case's own, if it has been made already."""
+
+    @abstractmethod
+    def settings(self, case: Case) -> Settings: ...
+
+    @abstractmethod
+    def output_bytes(self, case: Case) -> int: ...
+
+    @abstractmethod
+    def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
+        """By name. With the settings, they must cover those that the contract lists."""
+
+    @abstractmethod
+    def validating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A built-in variant, behind the checks that the public function makes for it."""
+
+    @abstractmethod
+    def oracle(self, inputs: Inputs, exact: bool, kept_bytes: int) -> Any:
+        """For `compare`, with the attributes `inputs` and `exact`. It serves any settings."""
+
+    @abstractmethod
+    def read(self, returned: Any, spec: VariantSpec, inputs: Inputs, settings: Settings) -> Results:
+        """What a call returned, by name. Raises `WrongOutput` if its form is wrong."""
+
+    @abstractmethod
+    def compare(self, results: Results, oracle: Any, spec: VariantSpec) -> float:
+        """The largest error. Raises `WrongOutput`."""
+
+    def is_scored_only(self, results: Results, settings: Settings) -> bool:
+        """Whether top tokens were asked for, and the variant declares that it gives none."""
+        return False

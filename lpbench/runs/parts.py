@@ -1,0 +1,66 @@
+"""The parts of a run file that workers handle too. No msgspec here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from ..basics.devices import Device
+from ..basics.units import format_k
+
+Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
+Key = tuple[str, str, str]  # case_id, variant, device
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Memory that is alive at a peak, and what allocated it."""
+
+    operator: str
+    size_bytes: int
+    where: str = ""  # file:line
+    code: str = ""
+    scratch: bool = False  # freed before the operator returns
+
+    @property
+    def label(self) -> str:
+        return self.operator + (" scratch" if self.scratch else "")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One variant on one case and device."""
+
+    case_id: str
+    variant: str
+    device: Device
+    vocab: int
+    hidden: int
+    rows: int
+    k: int
+    dtype: str
+
+    @property
+    def key(self) -> Key:
+        return self.case_id, self.variant, self.device
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.key)
+
+    @property
+    def predicted(self) -> bool:
+        return self.device.is_predicted
+
+    @property
+    def shape_id(self) -> str:
+        """The case's id less its k."""
+        return self.case_id.replace(f"-k{format_k(self.k)}-", "-")
+
+    def subject_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Subject.__dataclass_fields__}
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        """Whether any name or glob fits the case, the variant, `case/variant` or the whole name."""
+        names = (self.case_id, self.variant, f"{self.case_id}/{self.variant}", self.name)
+        return any(name == glob or fnmatchcase(name, glob) for glob in patterns for name in names)

@@ -1,0 +1,1 @@
+"""Suite files. Only the parent reads them, so this may use msgspec."""

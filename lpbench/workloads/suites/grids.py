@@ -1,0 +1,114 @@
+"""A grid: lists of values whose product is a set of cases."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from ...basics.errors import InputError
+from ...basics.records import read_by
+from ...basics.units import parse_choice, parse_k
+from ..cases import Case, Source
+from ..presets import PRESETS, parse_preset
+from .policy import SomeLimits
+from .values import Count, Dtype, Flag, Many, Natural, Positive, Text, once_each, path_in
+
+_GENERATED_ONLY = ("head", "vocab", "hidden", "bias", "padding", "seed", "values")
+_Values = Annotated[str, read_by(lambda x: parse_choice("kind of values", x, ("exact", "full")))]
+
+
+@dataclass(frozen=True)
+class _Axes:
+    """In the order that lets neighbouring cases share their inputs."""
+
+    head: Many[Annotated[str, read_by(parse_preset)]] = ()
+    vocab: Many[Count] = ()
+    hidden: Many[Count] = ()
+    dtype: Many[Dtype] = ()
+    bias: Many[Flag] = ()
+    padding: Many[Natural] = ()
+    softcap: Many[Positive] = ()
+    scale: Many[Positive] = ()
+    seed: Many[Natural] = ()
+    values: Many[_Values] = ()
+    rows: Many[Count] = ()
+    k: Many[Annotated[int, read_by(parse_k)]] = ()
+
+
+@dataclass(frozen=True)
+class GridTable(_Axes):
+    model: Text = ""
+    text: Text = ""
+    capture: Text = ""
+    variants: Many[Text] = ()
+    limits: SomeLimits = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: dict[str, tuple[Any, ...]]
+    source: Source | None
+    variants: tuple[str, ...]  # empty for all
+    limits: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    def cases(self, whole: Case | None = None) -> Iterator[Case]:
+        """`whole` is the source with all its rows, for a grid that has one."""
+        for values in itertools.product(*self.axes.values()):
+            fields = dict(zip(self.axes, values, strict=True))
+            if "head" in fields:
+                fields = vars(PRESETS[fields.pop("head")]) | fields
+            if whole is None:
+                yield Case(**fields)
+            elif fields.get("rows", 0) > whole.rows:
+                raise InputError(f"rows = {fields['rows']}, but the source has only {whole.rows}")
+            else:
+                yield dataclasses.replace(whole, **fields)
+
+
+def make_grid(table: GridTable, folder: Path) -> Grid:
+    source = _source(table, folder)
+    if source:
+        _forbid(table, _GENERATED_ONLY, "the model or capture")
+    elif table.head:
+        _forbid(table, ("vocab", "hidden"), "head")
+    elif not table.vocab or not table.hidden:
+        raise InputError("give vocab and hidden, or head, or model and text, or capture")
+    _require(table, ("k",) if source else ("rows", "k"))
+    if not source:  # the smallest vocab with the largest k, before anything is expanded
+        vocabs = table.vocab or [PRESETS[name].vocab for name in table.head]
+        Case(vocab=min(vocabs), hidden=1, rows=1, k=max(table.k))
+    axes = {key: once_each(getattr(table, key)) for key in vars(_Axes()) if getattr(table, key)}
+    return Grid(axes, source, once_each(table.variants), table.limits)
+
+
+def _source(table: GridTable, folder: Path) -> Source | None:
+    if table.capture:
+        _forbid(table, ("model", "text"), "the capture")
+        return Source(capture=str(path_in(folder, table.capture)))
+    if not table.model and not table.text:
+        return None
+    _require(table, ("model", "text"))
+    local = path_in(folder, table.model)
+    is_folder = local.is_dir() or table.model.startswith((".", "/", "~"))
+    return Source(
+        model=str(local) if is_folder else table.model, text=str(path_in(folder, table.text))
+    )
+
+
+def _require(table: GridTable, keys: tuple[str, ...]) -> None:
+    for key in keys:
+        if not getattr(table, key):
+            raise InputError(f"{key} is missing; add it")
+
+
+def _forbid(table: GridTable, keys: tuple[str, ...], owner: str) -> None:
+    for key in keys:
+        if getattr(table, key):
+            raise InputError(f"{key} is decided by {owner}; remove one of the two")
