@@ -1,14 +1,13 @@
 """The table of metrics. Suites, verdicts, baselines and reports all take their list from here."""
 
-from . import coverage, latency, memory, output
+import importlib
+
 from .metric import Gauge, Metric
 
-_TABLE: tuple[Metric, ...] = (
-    latency.LATENCY,
-    memory.MEMORY,
-    output.OUTPUT,
-    coverage.COVERAGE,
-)
+# Each is in the file of its name, as its name in capitals.
+_NAMES = ("latency", "memory", "output", "coverage")
 
-METRICS = {metric.name: metric for metric in _TABLE}
-GAUGES = {metric.name: metric for metric in _TABLE if isinstance(metric, Gauge)}
+METRICS: dict[str, Metric] = {
+    name: getattr(importlib.import_module(f".{name}", __name__), name.upper()) for name in _NAMES
+}
+GAUGES = {name: metric for name, metric in METRICS.items() if isinstance(metric, Gauge)}
