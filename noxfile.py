@@ -13,7 +13,6 @@ nox.options.reuse_existing_virtualenvs = True
 
 TORCH = "torch==2.13.0"
 TRITON = "triton==3.9.0"
-COULD_NOT_JUDGE = 3
 
 
 def install(session: nox.Session, *more: str) -> None:
@@ -46,10 +45,8 @@ def merge_base() -> str | None:
 def gate(session: nox.Session, arguments: list[str], report: str) -> None:
     flags = {word.partition("=")[0] for word in arguments}
     if not flags & {"--against", "--baseline"} and (base := merge_base()):
-        arguments, flags = [*arguments, "--against", base], flags | {"--against"}
-    # On a machine that no baseline fits, measuring, checking and reporting is still a success.
-    codes = [0] if flags & {"--against", "--require", "--strict"} else [0, COULD_NOT_JUDGE]
-    session.run("lpbench", "gate", "--report", report, *arguments, success_codes=codes)
+        arguments = [*arguments, "--against", base]
+    session.run("lpbench", "gate", "--report", report, *arguments)
 
 
 @nox.session
@@ -70,7 +67,7 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The quick tests. `-- -m slow` runs the rest."""
-    install(session, "transformers", "playwright", "mypy", "pytest-xdist")
+    install(session, "transformers", "playwright", "mypy", "nox", "pyyaml", "pytest-xdist")
     install_triton(session)
     session.run(
         "python", "-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", *session.posargs

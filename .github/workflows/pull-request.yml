@@ -4,7 +4,6 @@ permissions:
   contents: read
 env:
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
-  BASE: ${{ github.event.pull_request.base.sha }}
 jobs:
   checks:
     runs-on: ubuntu-latest
@@ -23,11 +22,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0
+          fetch-depth: 2  # GitHub checks out a merge, whose first parent is the base as it is now
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: ./nox -s bench -- suites/quick.toml --against "$BASE" --shard ${{ matrix.shard }}/3
+      - run: ./nox -s bench -- suites/quick.toml --against 'HEAD^1' --shard ${{ matrix.shard }}/3
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -14,7 +14,6 @@ from ..workloads.suites.suite import DEFAULT_FILE
 from .console import print_json, show
 
 _STARTER = Path(__file__).parent / "starter"
-_VARIABLE = "${{ vars.LPBENCH_SOURCE }}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,8 @@ def main(arguments: argparse.Namespace) -> int:
     if not folder.is_dir():
         raise InputError(f"{arguments.folder} is not a folder; make it first")
     root, source = Path(tree_around(folder)[0].root), _installed_from()
-    workflow = (_STARTER / "workflow.yml").read_text().replace(_VARIABLE, source or _VARIABLE)
+    workflow = (_STARTER / "workflow.yml").read_text()
+    workflow = workflow.replace('LPBENCH_SOURCE: ""', f'LPBENCH_SOURCE: "{source}"')
     suite = json.dumps(str((folder / DEFAULT_FILE).relative_to(root)), ensure_ascii=False)
     files = {
         folder / DEFAULT_FILE: (_STARTER / "suite.toml").read_text(),
@@ -51,14 +51,11 @@ def main(arguments: argparse.Namespace) -> int:
         "Next: commit these, change logprobs_example.py, and run `lpbench gate --against HEAD`.",
     )
     if not source:
-        show(
-            "For the workflow, set the repository variable LPBENCH_SOURCE to lpbench's "
-            "git+https URL."
-        )
+        show("In the workflow, set LPBENCH_SOURCE to the git+https URL of lpbench.")
     return 0
 
 
-def _installed_from() -> str | None:
+def _installed_from() -> str:
     """The public git URL that this copy was installed from, if it was."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, KeyError):
         origin = json.loads(
@@ -66,4 +63,4 @@ def _installed_from() -> str | None:
         )
         if re.fullmatch(r"https://[\w./-]+", origin["url"]):
             return f"git+{origin['url']}@{origin['vcs_info']['commit_id']}"
-    return None
+    return ""

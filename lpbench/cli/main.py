@@ -30,7 +30,9 @@ COMMANDS = {
     "devices": "list the hardware that was found",
     "init": "set a repository up: a suite, an example variant and a workflow",
 }
-_EXITS = "exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not judge"
+_EXITS = (
+    "exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not judge, 4 a bug in lpbench"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except Exception:  # Python's own exit code, 1, would read as a regression
         traceback.print_exc()
-        return _fail(words, 3, "this is a bug in lpbench; please report it with the trace above")
+        return _fail(words, 4, "this is a bug in lpbench; please report it with the trace above")
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -7,21 +7,21 @@ jobs:
     runs-on: ubuntu-latest
     env:
       SUITE: lpbench.toml
-      BASE: ${{ github.event.pull_request.base.sha }}
-      LPBENCH_SOURCE: ${{ vars.LPBENCH_SOURCE }}
+      # Written out, because a fork's pull request is not given the repository's variables.
+      LPBENCH_SOURCE: ""
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0  # the base commit must be here
+          fetch-depth: 2  # GitHub checks out a merge, whose first parent is the base as it is now
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - name: Install
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "${LPBENCH_SOURCE:?set this repository variable to the git+https URL of lpbench}"
+          pip install "${LPBENCH_SOURCE:?write the git+https URL of lpbench into this workflow}"
           # Install whatever your variants import here too.
-      - run: lpbench gate "$SUITE" --against "$BASE" --report lpbench-report
+      - run: lpbench gate "$SUITE" --against 'HEAD^1' --report lpbench-report
       - uses: actions/upload-artifact@v4
         if: always()
         with:
