@@ -9,7 +9,7 @@ import torch
 
 from ..basics.devices import parse_device
 from ..basics.errors import InputError, located
-from ..basics.units import parse_bytes, parse_count, parse_dtype, parse_k
+from ..basics.units import parse_bytes, parse_dtype, parse_k, parse_rows
 from ..capacity.planning import plans_for
 from ..capacity.plans import FREE_SHARE, Plan, Wishes
 from ..measuring.worker.hardware.survey import free_bytes_of
@@ -64,7 +64,7 @@ def plan(
     if not 0 < share <= 1:
         raise InputError(f"share is {share!r}; give a fraction above 0 and up to 1")
     with located("rows"):
-        rows = parse_count(rows)
+        rows = parse_rows(rows)
     if isinstance(head, Head):
         if (vocab, hidden, dtype) != (None, None, None):
             raise InputError("the Head decides vocab, hidden and dtype; leave them out")

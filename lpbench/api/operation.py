@@ -53,7 +53,7 @@ def prompt_logprobs(
     unless named, or unless `memory_budget` needs another. A row whose token is `ignore_index`
     scores logprob 0 and rank 0. Bad arguments raise `ValueError`.
     """
-    if not hasattr(head, "vocab"):
+    if not hasattr(head, "validate"):
         raise ValueError(f"head is a {type(head).__name__}; wrap the weight as Head(weight)")
     check_shapes(hidden, head, token_ids)
     k = resolve_k(-1 if k == "all" else k, head.vocab)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..basics.errors import InputError
 from ..basics.units import parse_dtype, parse_flag
 from ..checking.oracle import KEPT_BYTES
-from ..operations.calling import Loaded
+from ..operations.calling import Call, Loaded
 from ..operations.prompt import OPERATION
 from ..operations.verifying import verify
 from ..variants import VARIANTS
@@ -44,6 +44,14 @@ def assert_equivalent(
     inputs = Inputs(hidden.reshape(-1, hidden.shape[-1]), head, token_ids.reshape(-1))
     check_tokens(inputs.token_ids, head.vocab)
     settings = {"k": resolve_k(k, head.vocab)}
+    device = "cuda" if hidden.is_cuda else "cpu"
+    # Only the caller's own function is left under the caller's autocast.
+    is_casting = torch.is_autocast_enabled(device) and not isinstance(actual, str)
+
+    def run(call: Call) -> Any:
+        with torch.autocast(device, enabled=is_casting):
+            return call()
+
     if isinstance(actual, str):
         actual = VARIANTS[PROMPT.parse_built_in(actual)]
     if not outputs:
@@ -58,10 +66,10 @@ def assert_equivalent(
         exact=parse_flag(exact),
         mutates_input=parse_flag(mutates_input),
     )
-    with torch.no_grad():  # the inputs may be a model's parameters
+    with torch.no_grad(), torch.autocast(device, enabled=False):
         oracle = OPERATION.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):
-            verify(Loaded(spec, actual), oracle, settings)
+            verify(Loaded(spec, actual), oracle, settings, run)
             return
         tensors = [actual] if isinstance(actual, Tensor) else list(actual)
         if token_ids.dim() > 1:

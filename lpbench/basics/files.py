@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import hashlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ from pathlib import Path
 
 from .errors import InputError
 from .units import format_bytes
-
-_SOURCE_SUFFIXES = (".toml", ".py", ".safetensors", ".yml", ".yaml")
 
 
 def require_file(path: Path) -> None:
@@ -27,7 +26,7 @@ def require_file(path: Path) -> None:
         raise InputError(f"no such file: {path}; {step}")
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, most_bytes: int, past_it: str = "split it") -> str:
     """UTF-8, or UTF-16 with its mark, with any line endings."""
     require_file(path)
     try:
@@ -36,7 +35,7 @@ def read_text(path: Path, most_bytes: int) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if data is None or len(data) > most_bytes:
-        raise InputError(f"{path} is over the limit of {format_bytes(most_bytes)}; split it")
+        raise InputError(f"{path} is over the limit of {format_bytes(most_bytes)}; {past_it}")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -46,10 +45,16 @@ def read_text(path: Path, most_bytes: int) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def refuse_overwriting(path: Path, kind: str, *more_suffixes: str) -> None:
-    """A slip in `--out` must not cost the user a file of their own."""
-    if path.exists() and path.suffix.lower() in (*_SOURCE_SUFFIXES, *more_suffixes):
-        raise InputError(f"--out {path} is not {kind}, and would be lost; choose another")
+def refuse_overwriting(path: Path, kind: str, sign: bytes) -> None:
+    """A slip in `--out` must not cost the user a file of their own.
+
+    `sign` is a pattern that the start of every file of `kind` matches. An empty file is no loss.
+    """
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(2**12)
+        if start and not re.match(sign, start, re.DOTALL):
+            raise InputError(f"{path} is not {kind}, and would be lost; choose another path")
 
 
 def write_atomically(path: Path, content: str | bytes, durable: bool = True) -> None:

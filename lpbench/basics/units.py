@@ -2,6 +2,8 @@
 
 import math
 import re
+from decimal import Decimal
+from functools import partial
 
 from .errors import InputError, unknown
 
@@ -49,14 +51,22 @@ def parse_percent(value: object) -> float:
     return _quantity(value, {"%": 1}, '"5%", with the sign') / 100
 
 
-def parse_count(value: object, least: int = 1) -> int:
-    text = str(value).strip()
-    if not re.fullmatch(r"(\d{1,15}|\d{1,3}([,_]\d{3}){1,4})(\.0)?", text):
-        raise InputError(f"{value!r} is not a whole number of at least {least}")
-    count = int(re.sub(r"[,_]|\.0$", "", text))
+def parse_count(value: object, least: int = 1, most: int = 10**15 - 1) -> int:
+    text = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value).strip()
+    if not re.fullmatch(r"(\d+|\d{1,3}([,_]\d{3})+)(\.0)?", text):
+        raise InputError(f"{value!r:.60} is not a whole number of at least {least}")
+    count = Decimal(re.sub(r"[,_]", "", text))  # `int` refuses very long ones
     if count < least:
         raise InputError(f"{value!r} is too small; the least is {least}")
-    return count
+    if count > most:
+        raise InputError(f"{value!r:.60} is over the limit of {most:,}")
+    return int(count)
+
+
+# Ids are int32, and the bytes of the largest tensor must fit in an int64.
+parse_vocab = partial(parse_count, most=2**31 - 1)
+parse_rows = parse_hidden = partial(parse_count, most=2**28)
+parse_padding = partial(parse_count, least=0, most=2**31 - 1)
 
 
 def parse_k(value: object) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 
 from ..basics.devices import PREDICTED, parse_device
 from ..basics.errors import InputError
-from ..basics.units import format_bytes, parse_count
+from ..basics.units import format_bytes, parse_count, parse_rows
 from ..capacity.search import Fit
 from ..engine.bench.places import crew_here
 from ..engine.commands.devices import list_devices
@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "cpu, cuda, cuda:N or cuda-predicted (default: the smallest card, or else cpu)"
     parser.add_argument("--device", type=shared.typed(parse_device), help=help)
     shared.add_memory_limit(parser)
-    parser.add_argument("--max-rows", type=count, default=MOST_ROWS, help=f"default: {MOST_ROWS}")
+    parser.add_argument(
+        "--max-rows", type=shared.typed(parse_rows), default=MOST_ROWS, help=f"default: {MOST_ROWS}"
+    )
     parser.add_argument(
         "--probes", type=count, default=6, help="the most real calls to try (default: 6)"
     )

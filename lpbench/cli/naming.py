@@ -3,12 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from ..basics import units
 from ..basics.errors import InputError
+from ..basics.nesting import parse_toml
 from ..variants import PROMPT
 from ..workloads.cases import Case
 from ..workloads.presets import choose_shape
@@ -51,11 +51,14 @@ def add_declarations(parser: argparse.ArgumentParser) -> None:
 
 
 def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool = True) -> None:
-    count = typed(units.parse_count)
     parser.add_argument("--head", help="a preset, such as qwen2.5-1.5b")
-    parser.add_argument("--vocab", type=count, help="with --hidden, in place of --head")
-    parser.add_argument("--hidden", type=count, help="the width of a hidden state")
-    parser.add_argument("--rows", type=count, required=needs_rows, help=rows_help)
+    parser.add_argument(
+        "--vocab", type=typed(units.parse_vocab), help="with --hidden, in place of --head"
+    )
+    parser.add_argument(
+        "--hidden", type=typed(units.parse_hidden), help="the width of a hidden state"
+    )
+    parser.add_argument("--rows", type=typed(units.parse_rows), required=needs_rows, help=rows_help)
     parser.add_argument(
         "--k", type=typed(units.parse_k), default=0, help="top tokens, or all (default: 0)"
     )
@@ -96,7 +99,7 @@ def _option(text: str) -> tuple[str, Any]:
     if not equals or not name:
         raise InputError(f"write {text!r} as NAME=VALUE")
     with contextlib.suppress(ValueError):
-        parsed = tomllib.loads(f"value = {value}")["value"]
+        parsed = parse_toml(f"value = {value}")["value"]
         if isinstance(parsed, int | float | str):
             return name, parsed
     return name, value

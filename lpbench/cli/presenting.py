@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from ..basics.errors import InputError
+from ..basics.files import refuse_overwriting
 from ..engine.bench.output import Output, default_path
 from ..reporting import json_form, markdown, text
 from ..reporting.report import Report
@@ -42,8 +42,9 @@ def write_html(report: Report, folder: Path) -> Path:
 
 def _refuse_another_site(folder: Path) -> None:
     page = folder / "index.html"
-    if page.is_file() and b"<title>lpbench " not in page.read_bytes():
-        raise InputError(f"{page} is not a report, and would be lost; choose another folder")
+    refuse_overwriting(page, "a report", rb".*<title>lpbench ")
+    for name in () if page.is_file() else ("style.css", "table.js", "history.html"):
+        refuse_overwriting(folder / name, "part of a report", rb"$")
 
 
 def add_to_step_summary(report: Report, everything: bool = False) -> None:

@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.max_drift is not None and not arguments.pin:
         raise InputError("--max-drift needs --pin, the run to measure the drift from")
     if arguments.out and arguments.format != "html":
-        refuse_overwriting(arguments.out, "a report", ".json")
+        refuse_overwriting(arguments.out, "a report", formats.SIGN)
     report = assemble(arguments.runs, arguments.baseline, arguments.pin, arguments.max_drift)
     result: dict[str, object] = {
         "verdict": report.verdict.verdict,

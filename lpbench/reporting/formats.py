@@ -5,6 +5,8 @@ import importlib
 from .report import Report
 
 FORMATS = {"markdown": "markdown", "csv": "csv_table", "junit": "junit", "prometheus": "prometheus"}
+# How each of them begins
+SIGN = rb'### \S+ lpbench |suite,commit,|<\?xml.{0,99}<testsuite name="lpbench|# HELP lpbench_'
 
 
 def render(name: str, report: Report) -> str:

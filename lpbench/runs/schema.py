@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta
 
 from ..basics.devices import Device
+from ..basics.nesting import shallow
 from ..basics.records import decode, read_by
 from ..basics.units import parse_choice, parse_dtype, parse_k
 from .parts import Holder, Key, Status, Subject
@@ -16,6 +17,7 @@ FORMAT = 1
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, lt=1e300)]
 Duration = Annotated[float, Meta(gt=0, lt=1e300)]
+Table = Annotated[dict[str, Any], read_by(shallow)]
 Side = Literal["", "base", "new"]
 # Growth over the base as a fraction, by metric; and absolute budgets, by their field.
 Limits = dict[str, Annotated[int, Meta(ge=0)] | Amount | None]
@@ -52,12 +54,12 @@ class Measurement(Subject):
     discarded: int = 0  # samples taken while the card was throttled
     check: str = ""  # how the output matched
     scored_only: bool = False  # top tokens were asked for, and it declares that it gives none
-    options: dict[str, Any] = field(default_factory=dict)
-    declared: dict[str, Any] = field(default_factory=dict)
+    options: Table = field(default_factory=dict)
+    declared: Table = field(default_factory=dict)
     limits: Limits = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Table = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if any(len(each) not in (0, len(self.seconds)) for each in (self.rounds, self.processes)):
@@ -106,7 +108,7 @@ class Shard:
 @dataclass(frozen=True)
 class Run:
     measurements: tuple[Measurement, ...]
-    environment: dict[str, Any] = field(default_factory=dict)
+    environment: Table = field(default_factory=dict)
     suite: str = ""
     suite_file: str = ""  # from the repository's root; or a bundled suite's name
     suite_digest: str = ""

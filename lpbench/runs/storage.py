@@ -2,20 +2,25 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from ..basics.errors import InputError, located
-from ..basics.files import read_text, staged, write_atomically
+from ..basics.files import read_text, refuse_overwriting, staged, write_atomically
 from ..basics.records import decode, encode
+from ..basics.units import parse_bytes
 from .schema import FORMAT, Measurement, Run
 
-MOST_BYTES = 2**30
+MOST_BYTES = 2**27  # about 50,000 timed measurements, which take half a GiB to read
+LARGER_RUNS = "LPBENCH_MAX_RUN_SIZE"
 
 
 def read_run(path: Path, accounts: bool = True) -> Run:
     """Without `accounts`, the peaks' holders and timelines are left out, for speed."""
-    text = read_text(path, MOST_BYTES)
+    with located(LARGER_RUNS):
+        most = parse_bytes(os.environ.get(LARGER_RUNS) or MOST_BYTES)
+    text = read_text(path, most, f"if it really is a run, set {LARGER_RUNS} to a larger size")
     with located(path):
         document = _parse(text)
         if not isinstance(document.get("measurements"), list):
@@ -31,6 +36,17 @@ def read_run(path: Path, accounts: bool = True) -> Run:
             twice = next(each for each in measurements if kept[each.key] is not each)
             raise InputError(f"{twice.name} is listed twice; remove one")
         return run
+
+
+def require_replaceable(path: Path) -> None:
+    """What is there must be a run, if only a damaged one that lpbench wrote."""
+    try:
+        refuse_overwriting(path, "a run file", rb'\{\s+"format": \d+,\s+"environment"')
+    except InputError as refusal:
+        try:
+            read_run(path, accounts=False)
+        except InputError:
+            raise refusal from None
 
 
 def write_run(path: Path, run: Run) -> None:

@@ -26,6 +26,7 @@ def require_positive(name: str, value: int) -> None:
 
 
 def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
+    head.validate()
     width = head.weight.shape[1]
     if not isinstance(hidden, Tensor) or hidden.dim() < 1 or hidden.shape[-1] != width:
         raise ValueError(
@@ -45,6 +46,19 @@ def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
             f"token_ids is on {token_ids.device} but hidden is on {hidden.device}; "
             "move one with .to(...)"
         )
+    named = {"hidden": hidden, "token_ids": token_ids, "weight": head.weight, "bias": head.bias}
+    for name, tensor in named.items():
+        if tensor is not None and _lacks_memory(tensor):
+            raise ValueError(f"the memory of {name} has been freed or cut short; gather it first")
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    """FSDP frees a parameter by resizing its storage, which leaves its shape as it was."""
+    if torch.compiler.is_compiling() or not tensor.numel() or not torch._C._has_storage(tensor):
+        return False
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() < needed
 
 
 def check_tokens(token_ids: Tensor, vocab: int, hint: bool = True) -> None:

@@ -23,6 +23,11 @@ class Head:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_is_whole", self.vocab_size is None)
+        self.validate()
+
+    def validate(self) -> None:
+        """Also made at each call, since a parameter's data can be swapped, as FSDP does."""
         weight = self.weight
         if not isinstance(weight, Tensor) or weight.dim() != 2 or 0 in weight.shape:
             raise ValueError(f"weight must be a tensor [vocab, hidden], not {describe(weight)}")
@@ -31,6 +36,11 @@ class Head:
         padded = weight.shape[0]
         if self.vocab_size is None:
             object.__setattr__(self, "vocab_size", padded)
+        elif vars(self)["_is_whole"] and self.vocab_size != padded:
+            raise ValueError(
+                f"the weight had {self.vocab_size} rows when its Head was made, and has {padded} "
+                "now; gather it first, or make a new Head"
+            )
         elif not is_integer(self.vocab_size) or not 1 <= self.vocab_size <= padded:
             raise ValueError(
                 f"vocab_size is {self.vocab_size!r}; it must be a whole number from 1 to the "

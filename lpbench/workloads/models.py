@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..basics.errors import InputError
 from ..basics.files import read_text, text_digest
+from ..variants.head import Head
 from .captures import MODEL_LOGPROBS, describe_capture
 from .cases import Case
 
 MOST_TEXT_BYTES = 16 * 2**20
 _WINDOW = 1024  # tokens a forward pass: the model's own logits for them are held whole
+_AGREEMENT = 2.0**-19  # of the largest logit: 32 float32 roundings
 
 
 def capture_model(name: str, text_path: Path, folder: Path) -> Case:
@@ -25,14 +27,21 @@ def capture_model(name: str, text_path: Path, folder: Path) -> Case:
         raise InputError(f"{text_path} has under two tokens; there is nothing to score")
     layer, config = model.get_output_embeddings(), model.config.get_text_config()
     window = min(_WINDOW, getattr(config, "max_position_embeddings", _WINDOW))
+    if not isinstance(layer, torch.nn.Linear):
+        raise _unlike(name, f"it is a {type(layer).__name__}")
+    settings = _head_settings(config)
+    head = Head(layer.weight, layer.bias, None, settings.get("softcap"), settings.get("scale", 1))
     hidden: list[Tensor] = []
-    logprobs = []
+    logprobs: list[Tensor] = []
     layer.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0][0]))
     with torch.no_grad():
         for given, following in zip(
             tokens[:-1].split(window), tokens[1:].split(window), strict=True
         ):
             logits = model(given[None]).logits[0]
+            if len(hidden) != len(logprobs) + 1:
+                raise _unlike(name, "the model does not call it once")
+            _require_same(name, head.logits(hidden[-1]), logits)
             logprobs.append(logits.log_softmax(1).gather(1, following[:, None])[:, 0])
     tensors = {
         "hidden": torch.cat(hidden),
@@ -46,17 +55,34 @@ def capture_model(name: str, text_path: Path, folder: Path) -> Case:
     weights = [zlib.crc32(each.detach().contiguous().numpy()) for each in model.parameters()]
     label = f"{Path(name).name}.{text_digest(f'{weights} {tokens.tolist()}')[:8]}"
     path = folder / f"{label}.safetensors"
-    save_file(tensors, path, _head_settings(config))
+    save_file(tensors, path, {key: str(value) for key, value in settings.items()})
     return describe_capture(path, label)
 
 
-def _head_settings(config: Any) -> dict[str, str]:
+def _require_same(name: str, rebuilt: Tensor, own: Tensor) -> None:
+    """Or every correct variant would be called wrong for disagreeing with the model."""
+    if rebuilt.shape != own.shape:
+        raise _unlike(name, f"it gives {own.shape[1]} logits a row, not {rebuilt.shape[1]}")
+    gap = float((rebuilt - own).abs().max())
+    if not gap <= _AGREEMENT * float(own.abs().max()):
+        raise _unlike(name, f"its logits are up to {gap:.2g} away from such a head's")
+
+
+def _unlike(name: str, how: str) -> InputError:
+    return InputError(
+        f"the head of {Path(name).name} is not a projection with the soft cap and scale that "
+        f"lpbench reads from its config ({how}); save its tensors as a capture, with the right "
+        "softcap and scale"
+    )
+
+
+def _head_settings(config: Any) -> dict[str, float]:
     divisor = getattr(config, "logits_scaling", None) or 1
     settings = {
         "softcap": getattr(config, "final_logit_softcapping", None),
         "scale": (getattr(config, "logit_scale", None) or 1) / divisor,
     }
-    return {name: str(value) for name, value in settings.items() if value}
+    return {name: float(value) for name, value in settings.items() if value}
 
 
 def _load(name: str) -> tuple[Any, Any]:

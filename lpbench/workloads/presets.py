@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..basics.errors import InputError
-from ..basics.units import parse_choice, parse_count
+from ..basics.units import parse_choice, parse_hidden, parse_vocab
 
 
 @dataclass(frozen=True)
@@ -40,5 +40,5 @@ def choose_shape(head: object, vocab: object, hidden: object) -> HeadShape:
     if head is not None and (vocab, hidden) == (None, None):
         return PRESETS[parse_preset(head)]
     if head is None and vocab is not None and hidden is not None:
-        return HeadShape(parse_count(vocab), parse_count(hidden))
+        return HeadShape(parse_vocab(vocab), parse_hidden(hidden))
     raise InputError("give either a head, such as qwen2.5-1.5b, or both vocab and hidden")

@@ -3,6 +3,7 @@ import torch
 
 import lpbench
 from lpbench import Head, assert_equivalent, prompt_logprobs
+from lpbench.variants import VARIANTS
 from tests.support import finish, python
 
 torch.manual_seed(0)
@@ -70,6 +71,37 @@ def test_bad_arguments_name_their_cause(changes, message):
 def test_a_bad_head_is_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Head(HEAD.weight, **bad)
+
+
+@pytest.mark.parametrize("variant", ["fused", "naive"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w, b: setattr(w, "data", w[:20].clone()), "had 50 rows.*has 20"),
+        (lambda w, b: setattr(w, "data", w.repeat(2, 1)), "had 50 rows.*has 100"),
+        (
+            lambda w, b: setattr(w, "data", w.flatten()),
+            r"weight must be a tensor \[vocab, hidden\]",
+        ),
+        (lambda w, b: setattr(b, "data", b[:20].clone()), "bias must have one value for each"),
+        (lambda w, b: setattr(b, "data", b.half()), "bias is torch.float16"),
+        (lambda w, b: w.untyped_storage().resize_(0), "memory of weight has been freed"),
+    ],
+)
+def test_a_head_whose_parameters_were_swapped_since_is_refused(variant, change, message):
+    weight, bias = (torch.nn.Parameter(torch.ones(shape), False) for shape in ((50, 8), (50,)))
+    head = Head(weight, bias)
+    change(weight, bias)
+    with pytest.raises(ValueError, match=message):
+        prompt_logprobs(HIDDEN, head, TOKENS, variant=variant)
+
+
+def test_autocast_reaches_the_callers_own_function_and_nothing_else_in_a_check():
+    with torch.autocast("cpu"):
+        assert_equivalent("chunked", HIDDEN, HEAD, TOKENS, 3)
+        assert_equivalent(lambda h, head, t, k: prompt_logprobs(h, head, t), HIDDEN, HEAD, TOKENS)
+        with pytest.raises(AssertionError):
+            assert_equivalent(VARIANTS["naive"], HIDDEN, HEAD, TOKENS)
 
 
 def test_every_export_loads_and_none_is_loaded_by_the_import():

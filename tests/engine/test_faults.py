@@ -36,6 +36,7 @@ FAULTS = {
         "crashed",
         "being timed",
     ),
+    "forks": ("assert os.waitpid(os.fork() or sys.exit(0), 0)[1] == 0", "ok", ""),
     "survives": ("pass", "ok", ""),
 }
 

@@ -21,6 +21,14 @@ def capture(**changes):
     return Path("dump.safetensors")
 
 
+def save_tokenizer(transformers, folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(60)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
 def test_generated_logits_are_bit_equal_in_any_tiling():
     inputs = generate_inputs(Case(300, 8192, 129, 0), "cpu")
     pieces = torch.cat([inputs.head.logits(rows) for rows in inputs.hidden.split(64)])
@@ -59,11 +67,7 @@ def test_a_pickle_is_not_opened():
 @pytest.mark.slow
 def test_a_capture_and_a_model_from_a_folder_are_measured():
     transformers = pytest.importorskip("transformers")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(60)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
+    save_tokenizer(transformers, "tiny")
     config = transformers.GPT2Config(vocab_size=60, n_positions=16, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     write("text.txt", " ".join(f"w{i}" for i in range(41)))
@@ -81,3 +85,18 @@ def test_a_capture_and_a_model_from_a_folder_are_measured():
     assert (done.code, model["rows"], dump["rows"], dump["vocab"]) == (0, 40, 5, 90)
     assert "agrees with the model" in model["check"]
     assert dump["check"].startswith("bounded + exact")
+
+
+@pytest.mark.slow
+def test_a_model_whose_head_does_more_than_its_config_seems_to_say_is_refused():
+    transformers = pytest.importorskip("transformers")
+    save_tokenizer(transformers, "tiny")
+    sizes = {"hidden_size": 8, "lru_width": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.RecurrentGemmaConfig(
+        vocab_size=60, num_hidden_layers=3, logits_soft_cap=0.1, **sizes
+    )
+    transformers.RecurrentGemmaForCausalLM(config).save_pretrained("tiny")
+    write("text.txt", "w1 w2 w3 w4")
+    grid = '[[grid]]\nmodel = "tiny"\ntext = "text.txt"\nk = 2\n'
+    done = lpbench("run", write("s.toml", suite_text("naive = {}", grid=grid)))
+    assert (done.code, "the head of tiny is not a projection" in done.err) == (2, True), done

@@ -76,7 +76,7 @@ def test_decimal_and_binary_sizes_differ():
         (GRID + "dtype = [", "cut short"),
         ("", r"has no \[\[grid\]\]"),
         ("#" * 2**21, "over the limit of 1.00 MiB"),
-        ("a = " + "[" * 5000, "not valid TOML"),
+        ("a = " + "[" * 5000, "nested over 100 levels"),
         (
             "[[grid]]\nk = 0\n"
             + "".join(

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Self
 
 from ...basics.errors import InputError
-from ...basics.files import refuse_overwriting, write_atomically
+from ...basics.files import write_atomically
 from ...runs.schema import Run
-from ...runs.storage import base_path, read_paired_base, read_run, write_pair
+from ...runs.storage import base_path, read_paired_base, read_run, require_replaceable, write_pair
 
 DEFAULT_FOLDER = Path("results/runs")
 QUICK_SAVE_SECONDS = 0.02  # a save that takes longer is made only a twentieth of the time
@@ -33,9 +33,11 @@ class Output:
         self.path = path
         if path.is_dir() or not path.name or (path.exists() and not path.is_file()):
             raise InputError(f"--out {path} is not a regular file; name one, such as run.json")
-        refuse_overwriting(path, "a run file", ".txt", ".md")
         self.kept_old = False
         self._beside = path.with_suffix(".partial" + path.suffix)
+        for each in (path, self._beside):
+            require_replaceable(each)
+            require_replaceable(base_path(each))
         self._lock_path = path.with_name(f".{path.name}.lock")
         self._next_save = 0.0
 

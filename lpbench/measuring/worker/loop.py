@@ -44,7 +44,7 @@ def find_task(name: str) -> Callable[..., Any]:
 
 def _answer(workspace: Workspace, request: Request) -> tuple[Any, Fault | InputError | None]:
     try:
-        return find_task(request.task)(workspace, *request.arguments, **request.keywords), None
+        return _in_this_process(workspace, request), None
     except InputError as error:
         return None, InputError(str(error))  # a subclass may live in a module that imports torch
     except BaseException as error:  # SystemExit too: a variant may call sys.exit
@@ -52,6 +52,17 @@ def _answer(workspace: Workspace, request: Request) -> tuple[Any, Fault | InputE
         return None, Fault(
             fault.status, without_paths(fault.reason, workspace.setup), fault.lacks_module
         )
+
+
+def _in_this_process(workspace: Workspace, request: Request) -> Any:
+    """A child that a variant forks may unwind to here, and must end instead of replying."""
+    pid = os.getpid()
+    try:
+        return find_task(request.task)(workspace, *request.arguments, **request.keywords)
+    finally:
+        if os.getpid() != pid:
+            code = error.code if isinstance(error := sys.exception(), SystemExit) else 1
+            os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 def _as_fault(error: BaseException) -> Fault:

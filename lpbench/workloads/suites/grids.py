@@ -10,11 +10,18 @@ from typing import Annotated, Any
 
 from ...basics.errors import InputError
 from ...basics.records import read_by
-from ...basics.units import parse_choice, parse_k
+from ...basics.units import (
+    parse_choice,
+    parse_hidden,
+    parse_k,
+    parse_padding,
+    parse_rows,
+    parse_vocab,
+)
 from ..cases import Case, Source
 from ..presets import PRESETS, parse_preset
 from .policy import SomeLimits
-from .values import Count, Dtype, Flag, Many, Natural, Positive, Text, once_each, path_in
+from .values import Dtype, Flag, Many, Natural, Positive, Text, once_each, path_in
 
 _GENERATED_ONLY = ("head", "vocab", "hidden", "bias", "padding", "seed", "values")
 _Values = Annotated[str, read_by(lambda x: parse_choice("kind of values", x, ("exact", "full")))]
@@ -25,16 +32,16 @@ class _Axes:
     """In the order that lets neighbouring cases share their inputs."""
 
     head: Many[Annotated[str, read_by(parse_preset)]] = ()
-    vocab: Many[Count] = ()
-    hidden: Many[Count] = ()
+    vocab: Many[Annotated[int, read_by(parse_vocab)]] = ()
+    hidden: Many[Annotated[int, read_by(parse_hidden)]] = ()
     dtype: Many[Dtype] = ()
     bias: Many[Flag] = ()
-    padding: Many[Natural] = ()
+    padding: Many[Annotated[int, read_by(parse_padding)]] = ()
     softcap: Many[Positive] = ()
     scale: Many[Positive] = ()
     seed: Many[Natural] = ()
     values: Many[_Values] = ()
-    rows: Many[Count] = ()
+    rows: Many[Annotated[int, read_by(parse_rows)]] = ()
     k: Many[Annotated[int, read_by(parse_k)]] = ()
 
 

@@ -1,6 +1,5 @@
 """Suite files: finding, reading and expanding them."""
 
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ...basics.devices import Device
 from ...basics.errors import InputError, located, unknown
 from ...basics.files import read_text, text_digest
+from ...basics.nesting import parse_toml
 from ...basics.records import decode
 from ...runs.schema import Limits, Waiver
 from ..cases import Case, Source
@@ -96,11 +96,7 @@ def read_suite(path: Path, folder: Path | None = None) -> Suite:
     """Paths in it are relative to `folder`, by default its own."""
     text = read_text(path, MOST_BYTES)
     with located(path):
-        try:
-            document = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"not valid TOML, or cut short: {error}") from None
-        table = decode(_SuiteTable, document, by_hand=True)
+        table = decode(_SuiteTable, parse_toml(text), by_hand=True)
         return _make_suite(path, text, table, folder or path.resolve().parent)
 
 
