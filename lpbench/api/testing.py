@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..basics.errors import InputError
+from ..basics.errors import InputError, located
 from ..basics.units import parse_dtype, parse_flag
 from ..checking.oracle import KEPT_BYTES
 from ..operations.calling import Call, Loaded
@@ -56,16 +56,17 @@ def assert_equivalent(
         actual = VARIANTS[PROMPT.parse_built_in(actual)]
     if not outputs:
         raise InputError("outputs is empty; name at least one")
-    spec = VariantSpec(
-        "actual",
-        "actual",
-        options=options,
-        takes=PROMPT.parse_takes(takes),
-        outputs=PROMPT.parse_outputs([outputs] if isinstance(outputs, str) else outputs),
-        precision=parse_dtype(precision),
-        exact=parse_flag(exact),
-        mutates_input=parse_flag(mutates_input),
-    )
+    declared: dict[str, Any] = {}
+    for name, parse, value in (
+        ("takes", PROMPT.parse_takes, takes),
+        ("outputs", PROMPT.parse_outputs, [outputs] if isinstance(outputs, str) else outputs),
+        ("precision", parse_dtype, precision),
+        ("exact", parse_flag, exact),
+        ("mutates_input", parse_flag, mutates_input),
+    ):
+        with located(name):
+            declared[name] = parse(value)  # type: ignore[arg-type]
+    spec = VariantSpec("actual", "actual", options=options, **declared)
     with torch.no_grad(), torch.autocast(device, enabled=False):
         oracle = OPERATION.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):

@@ -53,12 +53,19 @@ def decode(kind: type[T], value: Any, by_hand: bool = False) -> T:
     try:
         return msgspec.convert(tidy, kind, strict=False, dec_hook=lambda named, text: named(text))
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        problem, _, path = str(error).partition(" - at `$")
-        for pattern, words in _PLAIN_WORDS.items():
-            problem = re.sub(pattern, words, problem)
-        steps = re.findall(r"\.(\w+)|\[(\d+)\](?=\.|`$)", path)
-        places = [key or f"entry {int(index) + 1}" for key, index in steps]
-        raise InputError(": ".join([*places, problem])) from None
+        raise InputError(_in_plain_words(str(error), tidy)) from None
+
+
+def _in_plain_words(message: str, value: Any) -> str:
+    problem, _, path = message.partition(" - at `$")
+    places = []
+    for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):
+        places.append(key or f"entry {int(index) + 1}")
+        value = value[key or int(index)]
+    problem, is_mistyped, _ = problem.partition(", got `")
+    for pattern, words in _PLAIN_WORDS.items():
+        problem = re.sub(pattern, words, problem)
+    return ": ".join([*places, problem]) + f", found {value!r:.60}" * bool(is_mistyped)
 
 
 def _tidy(info: inspect.Type, value: Any, by_hand: bool) -> Any:

@@ -36,7 +36,7 @@ def best_baseline(candidates: list[Run], run: Run) -> Run | None:
             for measurement in run.measurements
             if measurement.key in known
             for gauge in GAUGES.values()
-            if gauge.name in old.metrics
+            if gauge.name in old.metrics and gauge.applies_to(measurement)
         )
         return comparable, fingerprint(old.environment) == fingerprint(run.environment), old.started
 
@@ -76,7 +76,8 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
         for gauge in GAUGES.values():
             assert before is not None
             changed = gauge.differences(measurement, before.environment, run.environment)
-            if changed and gauge.value(measurement) is not None:
+            is_unused = gauge.source is Source.CLOCK and not measurement.seconds
+            if changed and not is_unused and gauge.applies_to(measurement):
                 raise InputError(
                     f"{path} would mix environments ({changed[0]}); accept a whole run instead"
                 )

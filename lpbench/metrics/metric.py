@@ -95,6 +95,9 @@ class Gauge(Metric):
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
         """The keys of the environment that must be equal for a stored figure to be comparable."""
 
+    def applies_to(self, subject: Subject) -> bool:
+        return self.is_predicted or not subject.predicted
+
     def limit_of(self, measurement: Measurement) -> float:
         limit = measurement.limits.get(self.name)
         return self.default_limit if limit is None else limit
@@ -115,7 +118,7 @@ class Gauge(Metric):
 
     def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
         over = self.judge_budget(old, new, sides)
-        is_due = self.name in sides.run.metrics and (self.is_predicted or not new.predicted)
+        is_due = self.name in sides.run.metrics and self.applies_to(new)
         if sides.base is None or not is_due:
             return [over] if over else []
         change = self._judge_change(old, new, sides)

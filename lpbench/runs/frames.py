@@ -22,8 +22,12 @@ def tidy_rows(run: Run) -> list[tuple[Any, ...]]:
     """Values in the order of `COLUMNS`."""
     about = run.suite, run.commit, run.dirty, run.started, run.side, machine_name(run.environment)
     return [
-        (*about, *(getattr(measurement, name) for name in _FIELDS), len(measurement.seconds))
-        for measurement in run.measurements
+        (
+            *about,
+            *(str(m.device) if name == "device" else getattr(m, name) for name in _FIELDS),
+            len(m.seconds),
+        )
+        for m in run.measurements
     ]
 
 

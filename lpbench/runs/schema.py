@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta
 
 from ..basics.devices import Device
+from ..basics.errors import located
 from ..basics.nesting import shallow
 from ..basics.records import decode, read_by
 from ..basics.units import parse_choice, parse_dtype, parse_k
@@ -18,9 +19,25 @@ Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, lt=1e300)]
 Duration = Annotated[float, Meta(gt=0, lt=1e300)]
 Table = Annotated[dict[str, Any], read_by(shallow)]
+_Limit: Any = Annotated[int, Meta(ge=0)] | Amount | None
 Side = Literal["", "base", "new"]
 # Growth over the base as a fraction, by metric; and absolute budgets, by their field.
-Limits = dict[str, Annotated[int, Meta(ge=0)] | Amount | None]
+Limits = dict[str, float | None]
+
+
+def _read_limits(value: object) -> Limits:
+    """A later version may add limits that are not numbers, which are ignored."""
+    limits = {}
+    for name, limit in decode(dict[str, Any], value).items():
+        if isinstance(limit, int | float | None) or name in (
+            "latency",
+            "memory",
+            "peak_bytes",
+            "seconds",
+        ):
+            with located(name):
+                limits[name] = decode(_Limit, limit)
+    return limits
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ class Measurement(Subject):
     scored_only: bool = False  # top tokens were asked for, and it declares that it gives none
     options: Table = field(default_factory=dict)
     declared: Table = field(default_factory=dict)
-    limits: Limits = field(default_factory=dict)
+    limits: Annotated[dict[str, Any], read_by(_read_limits)] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: Table = field(default_factory=dict)

@@ -38,8 +38,9 @@ else:
     def __getattr__(name: str) -> Any:
         if name == "Head":
             return importlib.import_module(".head", __name__).Head
-        if name != PROMPT.table:
+        if name not in (PROMPT.table, *PROMPT.names):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         modules = {each: importlib.import_module(f".{each}", __name__) for each in PROMPT.names}
-        globals()[name] = {each: getattr(module, each) for each, module in modules.items()}
+        functions = {each: getattr(module, each) for each, module in modules.items()}
+        globals().update(functions, **{PROMPT.table: functions})
         return globals()[name]

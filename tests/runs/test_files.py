@@ -37,6 +37,7 @@ def edited(change):
         lambda text: text.replace('"check": ""', '"check": null').replace(
             '"once": false', '"once": null'
         ),
+        lambda text: text.replace('"limits": {}', '"limits": {"scope": "rank"}'),
         lambda text: text.replace('"status"', '"from_the_future": {"a": 1}, "status"'),
     ],
 )
@@ -58,7 +59,10 @@ def test_a_run_comes_back_whole(change):
         ),
         (lambda text: text.replace('"seconds": [0.01,', '"seconds": [-1,'), "above zero"),
         (lambda text: text.replace('"status": "ok"', '"status": "fine"'), "status"),
-        (lambda text: text.replace('"device": "cpu"', '"device": 0'), "device: expected text"),
+        (
+            lambda text: text.replace('"device": "cpu"', '"device": 0'),
+            "device: expected text, found 0",
+        ),
         (lambda text: text.replace('"totals": {}', '"totals": {"a": "\\ud800"}'), "surrogates"),
         (lambda text: text.replace('"other"', '"mine"'), "listed twice"),
     ],
@@ -112,6 +116,22 @@ def test_only_accepted_runs_are_baselines_and_the_best_fitting_one_is_taken():
     assert len(found) == 2
     assert best_baseline(found, RUN).measurements[0].peak_bytes == 7
     assert best_baseline(found, other) == read_run(path)
+
+
+def test_a_prediction_takes_the_baseline_with_its_rules_and_not_its_machine():
+    def predicted(rules, **machine):
+        environment = MACHINE | {"prediction_rules": rules} | machine
+        return run_of(measured(device="cuda-predicted", ms=0), environment=environment)
+
+    assert best_baseline([predicted(0), other := predicted(1, cpu="B")], predicted(1)) is other
+
+
+def test_accepting_a_part_does_not_relabel_another_environments_results():
+    accept(
+        run_of(measured(), failed("oom", "big"), environment=MACHINE | {"torch": "2.11"}), Path("b")
+    )
+    with pytest.raises(InputError, match="would mix environments"):
+        accept(run_of(measured()), Path("b"), ("mine",))
 
 
 def test_accepting_a_part_keeps_the_rest():

@@ -83,6 +83,7 @@ class Launcher:
         with theirs:
             self._control.send(Fork(setup, rank, os.getcwd(), str(log)))
             send_handle(self._control, theirs.fileno(), 0)
+            os.set_blocking(self._control.fileno(), True)  # a default socket timeout unsets it
         return Worker(self._control.recv(), ours, log)
 
     def reap(self, worker: Worker, kill: bool) -> int | None:

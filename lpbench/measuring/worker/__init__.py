@@ -1,1 +1,1 @@
-"""What runs in a worker. It may import torch and numpy, and no other package."""
+"""What runs in a worker. It must start with only torch and numpy installed."""

@@ -52,6 +52,7 @@ class Workspace:
 
     def settle(self, device: Device) -> None:
         """Undo whatever an earlier variant did to torch's global settings."""
+        torch.set_grad_enabled(False)  # for imports; a call has its operation's setting
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
         cuda.set_precision()
