@@ -19,6 +19,6 @@ def chunked_prompt_logprobs(
         logits = logits_fn(states[rows]).float()
         ids[rows, 0], ids[rows, 1:] = tokens[rows], logits.topk(top).indices
         chosen = logits.gather(1, ids[rows])
-        logprobs[rows] = chosen - logits.logsumexp(1, keepdim=True)
+        logprobs[rows] = logits.log_softmax(1).gather(1, ids[rows])
         ranks[rows] = logits.ge(chosen[:, :1]).sum(1)
     return ids, logprobs, ranks

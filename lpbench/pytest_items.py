@@ -18,6 +18,7 @@ from .engine.commands.run import run_suite
 from .engine.options import Observer, Options
 from .gating.baselines import DEFAULT_FOLDER, read_baselines
 from .gating.judging import judge
+from .metrics.reasons import Cause
 from .reporting import wording
 from .reporting.explaining import doubt, message
 from .reporting.report import Report
@@ -52,7 +53,8 @@ class SuiteFile(pytest.File):
         try:
             self.suite = read_suite(self.path)
             self.options = Options(
-                devices=tuple(map(parse_device, names.split(","))) if names else ()
+                devices=tuple(map(parse_device, names.split(","))) if names else (),
+                lenient=self.config.getoption("lpbench_lenient"),
             )
             with contextlib.ExitStack() as stack:
                 bench = Bench(self.suite, self.options, Observer(), stack)
@@ -74,7 +76,9 @@ class SuiteFile(pytest.File):
 
     def _test(self, task: Task, replay: _Replay) -> Callable[..., None]:
         def test(request: pytest.FixtureRequest) -> None:
-            is_last = request.node is list(self.tasks)[-1]
+            is_last = (
+                request.node is [each for each in self.session.items if each in self.tasks][-1]
+            )
             try:
                 report = self._measure(task, is_last)
             except InputError as error:
@@ -114,20 +118,18 @@ class SuiteFile(pytest.File):
 
 
 def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
-    """A case that was dropped has no test of its own, so it fails the last one."""
-    present = report.run.by_key()
-    failures = [
-        f"{finding.metric} of {finding.name}: {message(finding)}"
+    """The last test also answers for what has no test: dropped cases, and the run as a whole."""
+    present, verdict = report.run.by_key(), report.verdict
+    lines = [
+        f"{'' if finding.fails else 'could not judge '}{finding.metric} of {finding.name}: "
+        + message(finding)
         + "".join(f"\n    + {wording.holder_line(holder)}" for holder in finding.grown)
-        for finding in report.verdict.failures
+        for finding in (*verdict.failures, *verdict.unsettled)
         if finding.key == measurement.key or (is_last and finding.key not in present)
     ]
-    if failures:
-        pytest.fail("\n".join(failures), pytrace=False)
+    if is_last and verdict.reason and (lines or verdict.reason.cause is not Cause.UNSETTLED):
+        lines.append(f"could not judge: {doubt(verdict)}")
+    if lines:
+        pytest.fail("\n".join(lines), pytrace=False)
     if measurement.status != "ok":
         pytest.skip(wording.outcome(measurement))
-    if report.verdict.verdict == "unknown":
-        said = f"could not judge: {doubt(report.verdict)}"
-        if report.base and report.run.selection.only:  # a few cases alone may well be undecided
-            pytest.skip(said)
-        pytest.fail(said, pytrace=False)

@@ -17,6 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--lpbench-against", metavar="REF", help="gate against this git revision")
     help = "gate against this stored run or folder (default: results/baselines, if it has one)"
     group.addoption("--lpbench-baseline", metavar="PATH", help=help)
+    group.addoption("--lpbench-lenient", action="store_true", help="as `lpbench gate --lenient`")
     group.addoption("--lpbench-device", metavar="DEVICES", help="as `lpbench run --device`")
 
 

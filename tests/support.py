@@ -88,7 +88,13 @@ class Outcome:
         return json.loads(self.out)
 
     def findings(self, metric):
-        return {each["variant"]: each for each in self.json["findings"] if each["metric"] == metric}
+        """Each variant's, or its first regression if it has several."""
+        found = [each for each in self.json["findings"] if each["metric"] == metric]
+        worst_first = sorted(found, key=lambda each: each["verdict"] != "regressed")
+        return {each["variant"]: each for each in reversed(worst_first)}
+
+    def verdicts(self, metric):
+        return {name: each["verdict"] for name, each in self.findings(metric).items()}
 
 
 def lpbench(*words):
@@ -148,3 +154,45 @@ class Repo:
         self.git("add", "-A")
         self.git("commit", "-q", "--allow-empty", "-m", f"change {self.commits}")
         return self.git("rev-parse", "HEAD")
+
+
+CHUNKED = """
+import ctypes, functools, os, sys, threading, numpy, torch
+from concurrent.futures import ThreadPoolExecutor
+{top}
+
+def score(hidden, head, token_ids, k, step=16, project=None):
+    parts = []
+    for rows, tokens in zip(hidden.split(step), token_ids.split(step)):
+        logits = project(rows) if project else head.logits(rows)
+        ids = torch.cat([tokens[:, None], logits.topk(k).indices], 1)
+        ranks = (logits >= logits.gather(1, ids[:, :1])).sum(1)
+        parts.append((ids, logits.float().log_softmax(1).gather(1, ids), ranks))
+    return [torch.cat(each) for each in zip(*parts)]
+
+def logprobs(hidden, head, token_ids, k):
+    call = functools.partial(score, hidden, head, token_ids, k)
+    {body}
+    return call()
+"""
+USUAL_GRID = "[[grid]]\nvocab = 16000\nhidden = 64\nrows = 128\nk = 5\n"
+SMALL_GRID = "[[grid]]\nvocab = 4000\nhidden = 16\nrows = 128\nk = 5\n"
+GATE = ("gate", "--against", "HEAD", "--metrics", "memory", "--json")
+
+
+def chunked(body="pass", top=""):
+    """A user's variant that loops over 16 rows at a time. `step=128` takes 8 times the memory."""
+    return CHUNKED.format(top=top, body=body.replace("\n", "\n    "))
+
+
+def gate_changes(repo, changes, grid=SMALL_GRID, declared=(), words=GATE):
+    """One gate of several variants. `changes` has each one's source before and after."""
+    entries = [
+        f'{name} = {{ use = "{name}.py:logprobs"{dict(declared).get(name, "")} }}'
+        for name in changes
+    ]
+    files = {f"{name}.py": before for name, (before, _) in changes.items()}
+    repo.commit(files | {"lpbench.toml": suite_text(*entries, grid=grid)})
+    for name, (_, after) in changes.items():
+        write(f"{name}.py", after)
+    return lpbench(*words)

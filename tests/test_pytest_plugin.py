@@ -35,6 +35,14 @@ def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
     assert list(Path(".benchmarks").rglob("*_x.json"))
 
 
+def test_a_selection_that_could_not_be_judged_fails(repo):
+    suite = suite_text('mine = "v.py:logprobs"', "naive = {}")
+    repo.commit({"v.py": "import gone", "s.toml": suite})
+    write("v.py", variant_source())
+    done = run_pytest("s.toml", "-k", "mine", "--lpbench-against", "HEAD", "--lpbench-lenient")
+    assert (done.code, "could not judge memory of" in done.out) == (1, True), done.out
+
+
 def test_other_projects_pay_nothing():
     write("lpbench.toml", suite_text("naive = {}"))
     write(

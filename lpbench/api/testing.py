@@ -11,7 +11,7 @@ from ..basics.units import parse_dtype, parse_flag
 from ..checking.oracle import KEPT_BYTES
 from ..operations.calling import Call, Loaded
 from ..operations.prompt import OPERATION
-from ..operations.verifying import verify
+from ..operations.verifying import Trial
 from ..variants import VARIANTS
 from ..variants.contract import check_shapes, check_tokens, resolve_k
 from ..variants.head import Head
@@ -70,7 +70,7 @@ def assert_equivalent(
     with torch.no_grad(), torch.autocast(device, enabled=False):
         oracle = OPERATION.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):
-            verify(Loaded(spec, actual), oracle, settings, run)
+            Trial(Loaded(spec, actual).bind(inputs), settings).verify(oracle, run)
             return
         tensors = [actual] if isinstance(actual, Tensor) else list(actual)
         if token_ids.dim() > 1:

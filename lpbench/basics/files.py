@@ -96,5 +96,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
+def stamp(path: Path) -> str:
+    """Changes when the file does. A data file may be too large to read for that."""
+    about = path.stat()
+    is_small = about.st_size <= 2**26
+    return file_digest(path) if is_small else text_digest(f"{about.st_size} {about.st_mtime_ns}")
+
+
 def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

@@ -22,6 +22,8 @@ class EdgeCase:
     options: dict[str, int]  # for variants that take them
     error_names: tuple[str, ...]  # the input is bad, and the error must name these
     validation: bool  # about reading arguments: only advice for a user's variant
+    then: Build | None = None  # other values, for the same tensors in later calls
+    is_exact: bool = False  # its logits are the same in any precision
 
 
 def _edge(
@@ -30,8 +32,11 @@ def _edge(
     options: dict[str, int] | None = None,
     error_names: tuple[str, ...] = (),
     validation: bool = False,
+    **more: Any,
 ) -> EdgeCase:
-    return EdgeCase(build, tuple({"k": k} for k in ks), options or {}, error_names, validation)
+    return EdgeCase(
+        build, tuple({"k": k} for k in ks), options or {}, error_names, validation, **more
+    )
 
 
 def _chosen(logits: Sequence[float], tokens: Sequence[int], **settings: Any) -> Build:
@@ -95,6 +100,7 @@ EDGE_CASES = {
     "wide padding": _edge(_drawn(1001, 16, 5, padding=279, bias=True), (0, 20, 1001)),
     "very negative logits": _edge(_chosen([-200, -201, -202], [0, 2])),
     "very positive logits": _edge(_chosen([200, 201, -202], [0, 2])),
+    "large equal logits": _edge(_chosen([10_000, 10_000], [0]), (0, 2), is_exact=True),
     "soft cap": _edge(_chosen([100, 50, 0], [1], softcap=30)),
     "scale": _edge(_drawn(503, 16, 5, scale=0.0625), (0, 20)),
     "bias, cap and scale": _edge(_drawn(503, 16, 5, bias=True, softcap=2.0, scale=1.7), (0, 503)),
@@ -110,6 +116,10 @@ EDGE_CASES = {
     "prime vocab, odd hidden": _edge(_drawn(4099, 301, 19), (0, 20, 1000, 4099)),
     "ids past 65,535": _edge(_drawn(70_001, 4, 4, _score_extremes), (5, 70_001)),
     "full mantissa": _edge(_drawn(1009, 96, 33, values="full"), (0, 20, 1009)),
+    "bias over many rows": _edge(_drawn(211, 64, 1024, values="full"), (0,)),
+    "repeated calls": _edge(
+        _drawn(307, 24, 21, bias=True), (0, 0, 5, 5), then=_drawn(307, 24, 21, bias=True, seed=1)
+    ),
     "strides": _edge(_drawn(307, 24, 21, _stride), (0, 5)),
     "no rows": _edge(_drawn(50, 8, 0), (0, 3, 50)),
     "NaN in one row": _edge(_drawn(2111, 8, 5, _poison_row), (0, 3, 2111)),

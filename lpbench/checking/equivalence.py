@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..runs.parts import Error
+from .errors import RowErrors, join, require_unbiased, summarise
 from .oracle import UNIT, Oracle, Truth
 from .results import Results, WrongOutput
 
+# `logit - logsumexp` loses a rounding of the normaliser. That is allowed for as far as real models'
+# logits go, and no further: subtracting the maximum first loses nothing.
+CANCELLED = 256
 
-def compare(results: Results, oracle: Oracle, precision: str = "float32") -> float:
-    """Check every row, and return the largest error of a logprob. Raises `WrongOutput`."""
+
+def compare(results: Results, oracle: Oracle, precision: str = "float32") -> Error | None:
+    """Check every row, and return the error of the logprobs. Raises `WrongOutput`."""
     unit = 4 * UNIT
     if precision != "float32":
         unit += torch.finfo(getattr(torch, precision)).eps / 2
-    worst = 0.0
+    errors = []
     for truth in oracle if results else ():
         block = _Block(truth, oracle.inputs.token_ids[truth.rows].long()[:, None], unit)
         ids = results["ids"][truth.rows].long() if "ids" in results else None
@@ -26,12 +32,15 @@ def compare(results: Results, oracle: Oracle, precision: str = "float32") -> flo
             block.check_ranks(results["ranks"][truth.rows, None])
         if "logprobs" in results:
             logprobs = results["logprobs"][truth.rows].double()
-            worst = max(worst, block.check_logprobs(logprobs, ids))
+            errors.append(block.check_logprobs(logprobs, ids))
             if oracle.inputs.model_logprobs is not None:
                 block.check_against_model(logprobs, oracle.inputs.model_logprobs[truth.rows, None])
         if block.faults:
             raise WrongOutput(min(block.faults, key=lambda fault: fault.row).message)
-    return worst
+    if not errors:
+        return None
+    require_unbiased(joined := join(errors))
+    return summarise(joined)
 
 
 @dataclass(frozen=True)
@@ -102,7 +111,7 @@ class _Block:
 
         self._note("ranks", ((ranks < least) | (ranks > most)) & self.defined, describe)
 
-    def check_logprobs(self, logprobs: Tensor, ids: Tensor | None) -> float:
+    def check_logprobs(self, logprobs: Tensor, ids: Tensor | None) -> RowErrors:
         truth, k = self.truth, logprobs.shape[1] - 1
         expected, allowed = self._expected(self.tokens if ids is None else ids)
         if ids is None and k:  # values alone: the nth largest moves by at most the widest radius
@@ -110,7 +119,8 @@ class _Block:
             if truth.radius is not None:
                 spread += truth.radius.amax(1, keepdim=True)
             expected, allowed = torch.cat([expected, values], 1), torch.cat([allowed, spread], 1)
-        error = (logprobs - expected).abs_()
+        signed = logprobs - expected
+        error = signed.abs()
         finite = expected.isfinite()
         right = torch.where(finite, error <= allowed, logprobs == expected)
         right |= expected.isnan() & logprobs.isnan()
@@ -124,7 +134,24 @@ class _Block:
         )
         if k:
             self._check_distribution(logprobs[:, 1:])
-        return float(error.nan_to_num_(0, 0, 0).max())
+        return self._row_errors(signed.nan_to_num_(0, 0, 0), error.nan_to_num_(0, 0, 0), expected)
+
+    def _row_errors(self, signed: Tensor, error: Tensor, expected: Tensor) -> RowErrors:
+        truth, scored = self.truth, expected[:, :1]
+
+        def weighed(values: Tensor) -> Tensor:
+            top = values[:, 1:] if values.shape[1] > 1 else values
+            return (values[:, :1] + top.mean(1, keepdim=True)) / 2
+
+        shift = 0 if truth.rounded_scored is None else scored - truth.rounded_scored
+        size = scored.abs() + truth.normaliser.abs()
+        columns = (
+            *(error.amax(1, keepdim=True), weighed(error), weighed(signed)),
+            *(scored, signed[:, :1], signed[:, :1] + shift),
+            *(4 * UNIT * size + truth.summing_error, (self.unit - 4 * UNIT) * size),
+        )
+        is_finite = torch.cat(columns, 1).isfinite().all(1)
+        return RowErrors(*(each[is_finite, 0] for each in columns))
 
     def check_against_model(self, logprobs: Tensor, theirs: Tensor) -> None:
         allowed = 2 * self._expected(self.tokens)[1]  # each side is within the bound of the truth
@@ -160,7 +187,7 @@ class _Block:
         """The logprobs of `ids`, and how far off each may be."""
         truth = self.truth
         expected = truth.logits.gather(1, ids) - truth.normaliser
-        allowed = (expected.abs() + truth.normaliser.abs()).mul_(self.unit)
+        allowed = (expected.abs() + truth.normaliser.abs().clamp(max=CANCELLED)).mul_(self.unit)
         allowed += truth.summing_error + truth.normaliser_radius
         if truth.radius is not None:
             allowed += truth.radius.gather(1, ids)

@@ -29,6 +29,7 @@ class Truth:
     normaliser: Tensor  # [rows, 1] float64, NaN where the row has no distribution
     normaliser_radius: Tensor  # what `radius` allows the normaliser
     summing_error: Tensor  # [rows, 1], of adding the exponentials in float32
+    rounded_scored: Tensor | None  # [rows, 1], from correctly rounded logits, where that differs
 
 
 class Oracle:
@@ -56,13 +57,23 @@ class Oracle:
         hidden, vocab = self.inputs.hidden[rows].double(), self.inputs.head.vocab
         logits = hidden.new_empty(len(hidden), vocab, dtype=torch.float32)
         radius = None if self.exact else torch.empty_like(logits)
-        middles, highs = [], []
+        middles, highs, rounded = [], [], []
+        is_rounded = not self.exact and self.inputs.head.weight.dtype != torch.float32
+        scored = self.inputs.token_ids[rows, None].long()
+        chosen = torch.zeros_like(scored, dtype=torch.float64)
         for first in range(0, vocab, _TILE_TOKENS):
             tokens = slice(first, min(first + _TILE_TOKENS, vocab))
+            weight = self.inputs.head.weight[tokens].double()
+            product = hidden @ weight.T
+            if is_rounded:
+                tile = self._rounded_logits(product, tokens)
+                rounded.append(tile.logsumexp(1))
+                found = tile.gather(1, (scored - first).clamp_(0, tile.shape[1] - 1))
+                chosen = found.where(scored >= first, chosen)
             if radius is None:
-                tile = high = self._exact_logits(hidden, tokens)
+                tile = high = self._rounded_logits(product, tokens)
             else:
-                tile, spread = self._bounded_logits(hidden, tokens)
+                tile, spread = self._bounded_logits(product, hidden.abs() @ weight.abs().T, tokens)
                 radius[:, tokens], high = spread, tile + spread
             logits[:, tokens] = tile
             middles.append(tile.logsumexp(1))
@@ -71,16 +82,26 @@ class Oracle:
         # log-sum-exp is convex, so it can rise by at least as much as it can fall.
         rise = torch.stack(highs, 1).logsumexp(1, keepdim=True) - normaliser
         normaliser[~normaliser.isfinite()] = math.nan
-        return Truth(rows, logits, radius, normaliser, rise, _summing_error(logits, normaliser))
+        from_rounded = chosen - torch.stack(rounded, 1).logsumexp(1, True) if rounded else None
+        summing = _summing_error(logits, normaliser)
+        return Truth(rows, logits, radius, normaliser, rise, summing, from_rounded)
 
-    def _exact_logits(self, hidden: Tensor, tokens: slice) -> Tensor:
+    def _rounded_logits(self, product: Tensor, tokens: slice) -> Tensor:
+        """With each step rounded to the head's dtype."""
         head = self.inputs.head
-        logits = (hidden @ head.weight[tokens].double().T).to(head.weight.dtype).double()
-        if head.bias is not None:
-            logits += head.bias[tokens]
-        return (logits * head.scale).to(head.weight.dtype).double()
 
-    def _bounded_logits(self, hidden: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        def rounded(value: Tensor) -> Tensor:
+            return value.to(head.weight.dtype).double()
+
+        logits = rounded(product)
+        if head.bias is not None:
+            logits = rounded(logits + head.bias[tokens])
+        if head.softcap is not None:
+            logits = rounded(rounded(rounded(logits / head.softcap).tanh()) * head.softcap)
+        return logits if head.scale == 1 else rounded(logits * head.scale)
+
+    def _bounded_logits(self, logits: Tensor, size: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        """From the product, and the product of the absolute values."""
         head = self.inputs.head
         limits = torch.finfo(head.weight.dtype)
 
@@ -88,13 +109,11 @@ class Oracle:
             relative = limits.eps / 2 + float32_units * UNIT
             return spread + relative * (value.abs() + spread) + limits.smallest_normal * limits.eps
 
-        weight = head.weight[tokens].double()
-        logits, size = hidden @ weight.T, hidden.abs() @ weight.abs().T
         if head.bias is not None:
             size += head.bias[tokens].abs()  # a fused product may start its sum from the bias
         # The worst case, a unit for each term, is wide enough to hide a downcast. Errors of
         # either sign grow as the root of their number, and twice that is many deviations.
-        spread = rounded(logits, size * (2 * math.sqrt(hidden.shape[1]) * UNIT), 1)
+        spread = rounded(logits, size * (2 * math.sqrt(head.weight.shape[1]) * UNIT), 1)
         if head.bias is not None:
             logits += head.bias[tokens]
             spread = rounded(logits, spread, 1)
@@ -121,12 +140,18 @@ def has_exact_logits(inputs: Inputs) -> bool:
         return False
     if head.bias is not None and head.bias.dtype != torch.float32:
         return False  # a fused product rounds once where `Head.logits` rounds twice
-    largest = _grid_norm(inputs.hidden, 16)
+    return _is_on_grid(inputs, 16, 128) or _is_on_grid(inputs, 1, 1)
+
+
+def _is_on_grid(inputs: Inputs, hidden_steps: int, weight_steps: int) -> bool:
+    """Whether every partial sum is a multiple of one step that float32 holds."""
+    head, steps = inputs.head, hidden_steps * weight_steps
+    largest = _grid_norm(inputs.hidden, hidden_steps)
     if largest < math.inf:
-        largest *= _grid_norm(head.weight[: head.vocab], 128)
+        largest *= _grid_norm(head.weight[: head.vocab], weight_steps)
     if head.bias is not None:
-        largest += _grid_norm(head.bias[: head.vocab, None], 2048)
-    return largest * 2048 < 2**24  # every partial sum is a multiple of 1/2048 that float32 holds
+        largest += _grid_norm(head.bias[: head.vocab, None], steps)
+    return largest * steps < 2**24
 
 
 def _grid_norm(matrix: Tensor, steps: int) -> float:

@@ -28,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     run, only = read_run(arguments.run), tuple(arguments.only)
     if arguments.waive is None:
-        path, count = accept(run, arguments.baseline, only)
+        path, count, lost = accept(run, arguments.baseline, only)
+        if lost:
+            stored = counted(lost, "stored latency figure")
+            say(f"note: this run was not timed, and differs too much to keep {stored}")
         message = f"accepted {counted(count, 'measurement')} into {path}; commit it"
         if run.pair:
             say("note: `gate --against` does not read baselines; for it, use --waive REASON")

@@ -73,7 +73,8 @@ def add_suite(parser: argparse.ArgumentParser) -> None:
         parser,
         "--metrics",
         lambda name: units.parse_choice("metric", name, measurable),
-        f"{', '.join(GAUGES)} or just output (default: all; outputs are always checked)",
+        f"{', '.join(Options().chosen)} or just output "
+        "(default: all; outputs and their accuracy are always checked)",
     )
     add_memory_limit(parser)
     add_timeout(parser)
@@ -99,7 +100,9 @@ def add_strictness(parser: argparse.ArgumentParser) -> None:
         lambda name: units.parse_choice("metric", name, tuple(METRICS)),
         "exit 3 unless these metrics were judged, such as latency,memory",
     )
-    parser.add_argument("--strict", action="store_true", help="exit 3 if any case is inconclusive")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--strict", action="store_true", help="exit 3 if any case is inconclusive")
+    how.add_argument("--lenient", action="store_true", help="an inconclusive latency only warns")
 
 
 def add_base_python(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +119,6 @@ def options_of(arguments: argparse.Namespace) -> Options:
     return Options(
         devices=tuple(dict.fromkeys(arguments.device)),
         only=tuple(arguments.only),
-        metrics=tuple(name for name in Options.metrics if name in (arguments.metrics or [name])),
         memory_limit_bytes=arguments.memory_limit,
         timeout_seconds=arguments.timeout,
         budget_seconds=arguments.budget,
@@ -124,8 +126,9 @@ def options_of(arguments: argparse.Namespace) -> Options:
         resume=given.get("resume", False),
         require=tuple(given.get("require", ())),
         strict=given.get("strict", False),
+        lenient=given.get("lenient", False),
         base_python=given.get("base_python"),
-    )
+    ).measuring(arguments.metrics or GAUGES)
 
 
 def _shard(text: str) -> Shard:

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     run = read_run(arguments.new)
     require = tuple(dict.fromkeys((*run.require, *arguments.require)))
-    run = dataclasses.replace(run, require=require, strict=run.strict or arguments.strict)
+    run = dataclasses.replace(run, require=require)
+    if arguments.strict or arguments.lenient:
+        run = dataclasses.replace(run, strict=arguments.strict, lenient=arguments.lenient)
     if arguments.old.is_dir() or not (arguments.old.exists() or arguments.old.suffix):
         base = best_baseline(read_baselines(arguments.old, run.suite), run)
     else:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..basics.errors import InputError
 from ..engine.commands.gate import gate
+from ..engine.commands.waive import waivable
 from ..gating.baselines import DEFAULT_FOLDER, accept_command
-from ..metrics.output import OUTPUT
 from . import arguments as shared
 from .console import say
 from .presenting import output_for, present
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
         report = gate(suite, base, shared.options_of(arguments), observer, output)
     say(output.outcome)
     code = present(report, arguments)
-    if report.base and any(finding.metric != OUTPUT.name for finding in report.verdict.failures):
+    if report.base and waivable(report.verdict):
         waive = shlex.join(["lpbench", "accept", str(output.path), "--waive", "the reason"])
         command = waive if arguments.against else accept_command(output.path, arguments.baseline)
         say(f"if this change is intended: {command}")

@@ -40,6 +40,9 @@ class LiveMetrics(Observer):
     def step(self, text: str) -> None:
         self.display.step(text)
 
+    def note(self, text: str) -> None:
+        self.display.note(text)
+
     def measured(self, measurement: Measurement) -> None:
         self.exporter.add_measurement(measurement)
 

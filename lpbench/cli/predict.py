@@ -41,6 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         about = job.case.subject_fields(job.variant.name, PREDICTED) | {"predicted": True}
         account = {"peak_bytes": peak, "output_bytes": found.output_bytes, "holders": found.holders}
+        account |= {"retained_bytes": found.retained_bytes}
         verified = {} if measured is None else {"measured_peak_bytes": measured, "agrees": agrees}
         print_json(about | account | found.details | verified)
         return 0 if agrees else 1
@@ -51,6 +52,9 @@ def main(arguments: argparse.Namespace) -> int:
     lines += [
         f"  {holder_line(holder)}" for holder in found.holders if holder.size_bytes * 1000 > peak
     ]
+    if found.retained_bytes:
+        lines.append(f"besides that, it keeps {format_bytes(found.retained_bytes)} between calls:")
+        lines += [f"  {holder_line(holder)}" for holder in found.retainers]
     if route := found.details.get("route"):
         lines.append(f"route: {route}")
     if assumed := found.details["assumed_no_scratch"]:

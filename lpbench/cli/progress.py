@@ -16,6 +16,9 @@ _BUSY_STAGES = ("checking", "timing")
 
 
 class Lines(Observer):
+    def note(self, text: str) -> None:
+        say(f"note: {text}")
+
     def __init__(self) -> None:
         self.name, self.done, self.steps, self._last_line = "", 0, 0, 0.0
 
@@ -55,6 +58,9 @@ class Bar(Observer):
             self.name = name
             self.bar.reset(self.task, description=printable(name), text="")
         self.bar.update(self.task, total=steps, refresh=True)
+
+    def note(self, text: str) -> None:
+        self.bar.console.print(printable(f"note: {text}"), markup=False, highlight=False)
 
     def step(self, text: str) -> None:
         if self.name not in _BUSY_STAGES:

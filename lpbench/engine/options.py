@@ -1,7 +1,8 @@
 """How a run is asked for, and who is told about its progress."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from ..basics.devices import Device
 from ..measuring.protocol import DEFAULT_TIMEOUT_SECONDS
@@ -15,7 +16,7 @@ from ..runs.schema import Measurement, Shard
 class Options:
     devices: tuple[Device, ...] = ()
     only: tuple[str, ...] = ()
-    metrics: tuple[str, ...] = tuple(GAUGES)  # outputs are always checked
+    metrics: tuple[str, ...] = tuple(GAUGES)
     memory_limit_bytes: int | None = None
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
     shard: Shard | None = None
@@ -23,10 +24,21 @@ class Options:
     budget_seconds: float | None = None
     require: tuple[str, ...] = ()
     strict: bool = False
+    lenient: bool = False
     base_python: str | None = None
+
+    @property
+    def chosen(self) -> list[str]:
+        """The metrics that are measured only on request. The others come with the check."""
+        return [name for name in self.metrics if GAUGES[name].source is not Source.CHECK]
 
     def needs(self, source: Source) -> bool:
         return any(GAUGES[name].source is source for name in self.metrics)
+
+    def measuring(self, names: Collection[str]) -> "Options":
+        """Just these, and whatever comes with the check."""
+        kept = (n for n, gauge in GAUGES.items() if n in names or gauge.source is Source.CHECK)
+        return replace(self, metrics=tuple(kept))
 
     def flags(self) -> list[str]:
         """Those that repeat this run. Paths of this machine are left out."""
@@ -35,7 +47,7 @@ class Options:
             *(("--only", pattern) for pattern in self.only),
             (
                 "--metrics",
-                self.metrics != Options.metrics and (",".join(self.metrics) or OUTPUT.name),
+                self.metrics != Options.metrics and (",".join(self.chosen) or OUTPUT.name),
             ),
             ("--memory-limit", self.memory_limit_bytes),
             ("--timeout", self.timeout_seconds != Options.timeout_seconds and self.timeout_seconds),
@@ -45,7 +57,7 @@ class Options:
             ("--base-python", self.base_python and "BASE_PYTHON"),
         ]
         words = [f"{flag} {shlex.quote(str(value))}" for flag, value in values if value]
-        return words + ["--strict"] * self.strict
+        return words + ["--strict"] * self.strict + ["--lenient"] * self.lenient
 
 
 class Observer:
@@ -56,6 +68,9 @@ class Observer:
 
     def step(self, text: str) -> None:
         """One step of the stage is done."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know now."""
 
     def measured(self, measurement: Measurement) -> None:
         """A measurement of the new side has begun, or has changed."""

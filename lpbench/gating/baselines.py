@@ -4,15 +4,24 @@ import dataclasses
 import re
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from ..basics.errors import InputError
 from ..metrics import GAUGES
+from ..metrics.latency import LATENCY
 from ..metrics.metric import Source
 from ..runs.comparability import fingerprint
-from ..runs.schema import Run, Selection
+from ..runs.schema import Measurement, Run, Selection
 from ..runs.storage import read_run, write_run
 
 DEFAULT_FOLDER = Path("results/baselines")
+_SAMPLES = ("seconds", "rounds", "processes", "warmup_seconds", "discarded")
+
+
+class Accepted(NamedTuple):
+    path: Path
+    measurements: int
+    lost_latencies: int
 
 
 def read_baselines(path: Path, suite: str) -> list[Run]:
@@ -43,8 +52,8 @@ def best_baseline(candidates: list[Run], run: Run) -> Run | None:
     return max(candidates, key=merit, default=None)
 
 
-def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, int]:
-    """Make `run`, or its measurements that match `only`, the baseline. Returns where, and how many.
+def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> Accepted:
+    """Make `run`, or its measurements that match `only`, the baseline.
 
     Whatever the run left out on purpose keeps its stored figures.
     """
@@ -81,7 +90,11 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
                 raise InputError(
                     f"{path} would mix environments ({changed[0]}); accept a whole run instead"
                 )
-    metrics = tuple(dict.fromkeys(run.metrics + (before.metrics if before and kept else ())))
+    chosen, lost = _with_stored_samples(chosen, before, run)
+    is_mixed = before and (kept or any(m.seconds for m in chosen))
+    metrics = tuple(dict.fromkeys(run.metrics + (before.metrics if before and is_mixed else ())))
+    if before and LATENCY.name not in run.metrics and is_mixed:
+        run = dataclasses.replace(run, reference_seconds=before.reference_seconds)
     measurements = tuple(sorted(kept + chosen, key=lambda measurement: measurement.key))
     whole = dataclasses.replace(
         run, selection=Selection(), shard=None, baseline="", pair="", side=""
@@ -89,7 +102,25 @@ def accept(run: Run, folder: Path, only: tuple[str, ...] = ()) -> tuple[Path, in
     write_run(
         path, dataclasses.replace(whole, measurements=measurements, metrics=metrics, accepted=True)
     )
-    return path, len(chosen)
+    return Accepted(path, len(chosen), lost)
+
+
+def _with_stored_samples(
+    chosen: list[Measurement], before: Run | None, run: Run
+) -> tuple[list[Measurement], int]:
+    """A run that was not timed leaves the stored latencies. Also how many it could not leave."""
+    if before is None or LATENCY.name in run.metrics:
+        return chosen, 0
+    stored, merged, lost = before.by_key(), [], 0
+    for new in chosen:
+        old = stored.get(new.key)
+        if old and old.seconds:
+            if new.status != "ok" or LATENCY.differences(new, before.environment, run.environment):
+                lost += 1
+            else:
+                new = dataclasses.replace(new, **{name: getattr(old, name) for name in _SAMPLES})
+        merged.append(new)
+    return merged, lost
 
 
 def accept_command(run_path: Path, baseline: Path) -> str:

@@ -47,7 +47,7 @@ def find_series(runs: list[Run]) -> list[Series]:
         for each in run.measurements:
             latest[each.key] = each
             for gauge in GAUGES.values():
-                if (value := gauge.value(each)) and each.status == "ok":
+                if gauge.is_plotted and (value := gauge.value(each)) and each.status == "ok":
                     where = "predicted" if each.predicted else machine
                     points[each.key, where, gauge].append((index, value))
     found = []
@@ -73,11 +73,11 @@ def judge_drift(pinned: Run, run: Run, limit: float | None) -> Verdict:
     if not common:
         return Verdict("unknown", (), Reason(Cause.NOTHING_PINNED))
     run = dataclasses.replace(
-        run, measurements=common, waivers=(), require=(), strict=False, notes=()
+        run, measurements=common, waivers=(), require=(), strict=False, notes=(), family=0
     )
-    verdict = judge(
-        dataclasses.replace(pinned, measurements=tuple(known[m.key] for m in common)), run
-    )
+    # Under today's rules: each loosening since was judged when it was made.
+    then = (dataclasses.replace(known[m.key], limits=m.limits, declared=m.declared) for m in common)
+    verdict = judge(dataclasses.replace(pinned, measurements=tuple(then)), run)
     return dataclasses.replace(verdict, notes=())
 
 

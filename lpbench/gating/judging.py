@@ -1,4 +1,8 @@
-"""From two runs, or one, to a verdict."""
+"""From two runs, or one, to a verdict.
+
+It starts from what was expected: each metric of each measurement that either side has. It passes
+only when every one of those is decided, waived or excused.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,24 +11,26 @@ from pathlib import Path
 from ..metrics import GAUGES, METRICS
 from ..metrics.coverage import COVERAGE
 from ..metrics.findings import DECIDED, Finding
-from ..metrics.latency import LATENCY
-from ..metrics.memory import blind_spots
-from ..metrics.metric import Sides
+from ..metrics.metric import Sides, Source
 from ..metrics.reasons import Cause, Reason
 from ..runs.schema import Measurement, Run
 from .baselines import accept_command
-from .policy import apply_waivers, rule_changes
+from .excuses import is_settled
+from .notes import notes_on
+from .policy import apply_waivers, under_stricter_limits
 from .verdict import Verdict
 
 
 def judge(base: Run | None, run: Run) -> Verdict:
     """With no base, only outputs and absolute budgets are judged."""
-    findings = [apply_waivers(each, base, run) for each in _findings(Sides(base, run))]
-    notes = (*run.notes, *(rule_changes(base, run) if base else ()), *blind_spots(run))
+    sides = Sides(base, run)
+    findings = tuple(apply_waivers(each, sides) for each in _findings(sides))
+    unsettled = tuple(each for each in findings if not is_settled(each, sides))
+    notes = notes_on(sides)
     if any(each.fails for each in findings):
-        return Verdict("fail", tuple(findings), None, notes)
-    reason = _why_unknown(findings, base, run)
-    return Verdict("unknown" if reason else "pass", tuple(findings), reason, notes)
+        return Verdict("fail", findings, None, notes, unsettled)
+    reason = _why_unknown(findings, unsettled, sides)
+    return Verdict("unknown" if reason else "pass", findings, reason, notes, unsettled)
 
 
 def without_baseline(run: Run, run_path: Path, baseline: Path) -> Verdict:
@@ -44,15 +50,25 @@ def _findings(sides: Sides) -> Iterator[Finding]:
     run, known = sides.run, sides.base.by_key() if sides.base else {}
     for new in run.measurements:
         old = known.pop(new.key, None)
+        strictest = under_stricter_limits(old, new, sides)
         for metric in METRICS.values():
-            yield from metric.judge(old, new, sides)
+            found = metric.judge(old, strictest if metric.name in GAUGES else new, sides)
+            if not found and metric.is_due(new, sides):
+                found = [metric.finding(new, "inconclusive", Reason(Cause.NO_FIGURE, metric.name))]
+            yield from found
     for old in known.values() if run.complete else ():
         if (old.status != "skipped" or old.details.get("dropped")) and run.selection.admits(old):
-            for metric in METRICS.values():
-                yield from metric.judge_lost(old, sides)
+            lost = COVERAGE.judge_lost(old, sides)
+            yield lost
+            for metric in () if lost.verdict in DECIDED else METRICS.values():
+                if metric is not COVERAGE and metric.is_due(old, sides):
+                    yield dataclasses.replace(lost, metric=metric.name)
 
 
-def _why_unknown(findings: list[Finding], base: Run | None, run: Run) -> Reason | None:
+def _why_unknown(
+    findings: tuple[Finding, ...], unsettled: tuple[Finding, ...], sides: Sides
+) -> Reason | None:
+    base, run = sides.base, sides.run
     measured = [each for each in run.measurements if each.status != "skipped"]
     if not run.complete:
         return Reason(Cause.UNFINISHED)
@@ -60,27 +76,34 @@ def _why_unknown(findings: list[Finding], base: Run | None, run: Run) -> Reason 
         return Reason(Cause.NOTHING_MEASURED)
     if base and not base.complete:
         return Reason(Cause.BASE_UNFINISHED)
+    if len(run.measurements) < run.family and not (run.shard or run.accepted):
+        return Reason(Cause.INCOMPLETE, figure=run.family - len(run.measurements))
     for metric in run.require:
-        if place := _unjudged(metric, findings, measured):
+        if place := _unjudged(metric, findings, measured, sides):
             return Reason(Cause.REQUIRED, metric, place=place)
-    metrics = {each.metric for each in findings if each.verdict in DECIDED}
-    timed = any(each.seconds or each.discarded for each in measured)
-    if base and run.is_paired_with(base) and timed and LATENCY.name not in metrics:
-        return Reason(Cause.NOTHING_TIMED)
-    if base and run.metrics and not metrics & GAUGES.keys():
+    if unsettled:
+        return Reason(Cause.UNSETTLED)
+    # Accuracy comes free with the check, so it does not make up for what was asked for.
+    asked = {n for n in run.metrics if n in GAUGES and GAUGES[n].source is not Source.CHECK}
+    if base and asked and not any(f.metric in asked and _was_compared(f) for f in findings):
         return Reason(Cause.NOTHING_COMPARED)
-    if run.strict and any(each.verdict == "inconclusive" for each in findings):
-        return Reason(Cause.STRICT)
     return None
 
 
-def _unjudged(metric: str, findings: list[Finding], measured: list[Measurement]) -> str:
+def _was_compared(finding: Finding) -> bool:
+    is_result = finding.reason.cause is Cause.OUT_OF_MEMORY_ON_BOTH
+    return finding.verdict != "not_comparable" or is_result
+
+
+def _unjudged(
+    name: str, findings: tuple[Finding, ...], measured: list[Measurement], sides: Sides
+) -> str:
     """A required metric must be decided on each device, and for each variant that has a base."""
-    decided = {
-        (f.device, f.variant) for f in findings if f.metric == metric and f.verdict in DECIDED
-    }
+    if name in METRICS and METRICS[name].only_objects:
+        return "" if sides.base else "lack of a base"
+    decided = {(f.device, f.variant) for f in findings if f.metric == name and f.verdict in DECIDED}
     based = {f.key for f in findings if f.metric == COVERAGE.name and f.verdict == "unchanged"}
-    if metric in METRICS and not METRICS[metric].is_predicted:
+    if name in METRICS and not METRICS[name].is_predicted:
         measured = [each for each in measured if not each.predicted] or measured
     for each in measured:
         if not any(device == each.device for device, _ in decided):

@@ -16,6 +16,7 @@ class Verdict:
     findings: tuple[Finding, ...]
     reason: Reason | None = None  # why it is unknown
     notes: tuple[str, ...] = ()
+    unsettled: tuple[Finding, ...] = ()  # neither decided, waived nor excused
 
     @property
     def exit_code(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..basics.devices import Device
 from ..basics.errors import InputError
-from ..runs.parts import Holder, Status
+from ..runs.parts import Error, Holder, Status
 from ..workloads.cases import Case
 from ..workloads.specs import VariantSpec
 
@@ -104,6 +104,17 @@ class Origins:
     borrowed: tuple[str, ...] = ()  # from the working tree, because the revision lacks them
     shared: tuple[str, ...] = ()  # ignored by git, so the same on both sides
     installed: tuple[str, ...] = ()  # packages that were built from it, and so are of no revision
+    foreign: tuple[str, ...] = ()  # modules from elsewhere, as paths such as "package/module.py"
+    built: tuple[str, ...] = ()  # native code from elsewhere, which it may have been the source of
+    data: dict[str, str] = field(default_factory=dict)  # other files that were read, with digests
+
+    @property
+    def is_all_new(self) -> bool:
+        """An adapter alone may be new. With new helpers too, a bare __init__ proves nothing."""
+        own = [
+            name for name in self.own if len(self.borrowed) < 2 or not name.endswith("__init__.py")
+        ]
+        return bool(self.borrowed) and not own
 
 
 @dataclass(frozen=True)
@@ -116,9 +127,30 @@ class Inspection:
     output_bytes: int | None = None
     peak_traced_bytes: int | None = None
     peak_rss_bytes: int | None = None
+    retained_bytes: int | None = None
+    leaked_bytes: int = 0
+    error: Error | None = None
     holders: tuple[Holder, ...] = ()
+    retainers: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What importing a variant, in a fresh process, left allocated."""
+
+    holders: dict[str, tuple[Holder, ...]] = field(default_factory=dict)  # by device
+    native_bytes: int = 0
+    is_outside: bool = False  # its code is neither the repository's nor an installed package's
+
+
+@dataclass(frozen=True)
+class Inspected:
+    figures: Inspection
+    wrong: str = ""  # how its output was wrong, if it was. It has been metered all the same.
+    digest: tuple[int, ...] = ()  # of the output
+    left_state: bool = False  # which the next measurement must not inherit
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ the parent gets only its name, since the function's module imports torch.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .worker.tasks.check_again import check_again as check_again
     from .worker.tasks.check_edge import check_edge as check_edge
+    from .worker.tasks.check_other_values import check_other_values as check_other_values
     from .worker.tasks.describe_source import describe_source as describe_source
     from .worker.tasks.inspect import inspect as inspect
     from .worker.tasks.list_edges import list_edges as list_edges
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from .worker.tasks.plan import plan as plan
     from .worker.tasks.predict import predict as predict
     from .worker.tasks.predict_fit import predict_fit as predict_fit
+    from .worker.tasks.release import release as release
     from .worker.tasks.survey import survey as survey
     from .worker.tasks.time_call import time_call as time_call
     from .worker.tasks.time_reference import time_reference as time_reference

@@ -15,13 +15,14 @@ class Coverage(Metric):
     def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
         return [self.finding(new, *_covered(old, new))] if sides.base else []
 
-    def judge_lost(self, old: Measurement, sides: Sides) -> list[Finding]:
+    def judge_lost(self, old: Measurement, sides: Sides) -> Finding:
+        """For a measurement that only the base has."""
         assert sides.base is not None
         before, now = (run.environment.get("gpus") or "none" for run in (sides.base, sides.run))
         if old.device.is_card and before != now:
-            reason = Reason(Cause.OTHER_ENVIRONMENT, differences=(Difference("gpus", before, now),))
-            return [self.finding(old, "not_comparable", reason)]
-        return [self.finding(old, "regressed", Reason(Cause.LOST))]
+            reason = Reason(Cause.OTHER_HARDWARE, differences=(Difference("gpus", before, now),))
+            return self.finding(old, "not_comparable", reason)
+        return self.finding(old, "regressed", Reason(Cause.LOST))
 
 
 def _covered(old: Measurement | None, new: Measurement) -> tuple[Change, Reason]:

@@ -19,6 +19,8 @@ from .statistics import (
     trimmed_mean,
 )
 
+TOLERATED = 0.25  # a slowdown that an undecided latency must rule out, or else the limit
+
 
 class Latency(Gauge):
     name = figure = "latency"
@@ -34,11 +36,11 @@ class Latency(Gauge):
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
         return (*MACHINE, "threads", "torch", "settings")
 
-    def judge_budget(
-        self, old: Measurement | None, new: Measurement, sides: Sides
-    ) -> Finding | None:
+    def judge_budget(self, new: Measurement, sides: Sides) -> Finding | None:
         budget, median = self.budget_of(new), new.median_seconds
-        if budget is None or median is None or median <= budget:
+        if budget is None or median is None:
+            return super().judge_budget(new, sides)
+        if median <= budget:
             return None
         verdict: Change = "inconclusive"
         if len(logs := process_logs(new)) > 1:
@@ -52,6 +54,8 @@ class Latency(Gauge):
         before, after, limit = old.median_seconds, new.median_seconds, self.limit_of(new)
         if before is None and not old.discarded:
             return self.finding(new, "not_comparable", Reason(Cause.NO_FIGURE_IN_BASE, self.figure))
+        if after is None and not new.discarded:
+            return self.finding(new, "inconclusive", Reason(Cause.NO_FIGURE, self.figure))
         if before is None or after is None:
             return self.finding(new, "inconclusive", Reason(Cause.DISTURBED))
         if sides.are_paired:
@@ -64,6 +68,14 @@ class Latency(Gauge):
         return self.finding(
             new, found.verdict, reason, old=before, new=after, limit=limit, **interval
         )
+
+
+def is_tolerable(ratio: float | None, high: float | None, limit: float, paired: bool) -> bool:
+    """Whether an undecided latency may pass. Against a baseline, no more can be asked for."""
+    most = 1 + max(TOLERATED, limit)
+    if ratio is None:
+        return False
+    return ratio <= 1 + limit and high is not None and high < most if paired else ratio <= most
 
 
 def _drift(base: Run, run: Run) -> float:

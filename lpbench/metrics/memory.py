@@ -1,31 +1,33 @@
-"""How much memory a call takes."""
+"""How much memory a variant costs. docs/memory.md explains how it is judged."""
 
 import dataclasses
-from collections import Counter
 
-from ..runs.comparability import Difference, Environment
-from ..runs.parts import Holder, Subject
-from ..runs.schema import Measurement, Run
+from ..basics.units import format_bytes
+from ..runs.parts import Subject
+from ..runs.schema import Measurement
+from . import meters
 from .findings import Finding
-from .metric import BYTES, Budget, Gauge, Sides, Source, exact_change
+from .meters import Reading
+from .metric import BYTES, Budget, Gauge, Sides, Source
 from .reasons import Cause, Reason
-
-TRACED_FLOOR_BYTES = 256 * 2**10  # Python's own objects move by less than this
-RESIDENT_SHARE, RESIDENT_FLOOR_BYTES = 0.10, 32 * 2**20  # the resident set is not repeatable
-UNMETERED_BYTES = 64 * 2**20
-MOST_GROWN = 4
+from .statistics import Change
 
 
 class Memory(Gauge):
     name, figure = "memory", "peak"
-    description = "Peak memory of a call."
+    description = "Peak memory of a call, with what the variant keeps between calls."
     unit, source = BYTES, Source.METER
     default_limit = 0.01
     budget = Budget("peak", "peak_bytes")
     is_predicted = True
 
     def value(self, measurement: Measurement) -> int | None:
-        return measurement.peak_bytes
+        if measurement.peak_bytes is None:
+            return None
+        return meters.peak_of(measurement) + (measurement.retained_bytes or 0)
+
+    def remark(self, measurement: Measurement) -> str:
+        return f"{format_bytes(kept)} kept" if (kept := measurement.retained_bytes) else ""
 
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
         if subject.predicted:
@@ -36,111 +38,104 @@ class Memory(Gauge):
         half = ("isa",) if subject.dtype != "float32" else ()
         return ("architecture", "threads", "torch", *half)
 
-    def differences(
-        self, subject: Subject, old: Environment, new: Environment
-    ) -> tuple[Difference, ...]:
-        if not subject.device.is_card:
-            # Whether a build has CUDA does not change what it allocates without a card.
-            old, new = (e | {"torch": str(e.get("torch")).partition("+")[0]} for e in (old, new))
-        return super().differences(subject, old, new)
+    def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
+        if new.status == "oom" and (found := self._out_of_memory(old, new, sides)):
+            return [found]
+        findings = super().judge(old, new, sides)
+        is_older = old and old.status == "ok" and old.retained_bytes is None
+        if is_older and new.retained_bytes and self.is_due(new, sides):
+            reason = Reason(Cause.NO_FIGURE_IN_BASE, "figure for the memory kept between calls")
+            findings.append(self.finding(new, "not_comparable", reason))
+        return findings
 
-    def judge_budget(
-        self, old: Measurement | None, new: Measurement, sides: Sides
-    ) -> Finding | None:
-        if new.status == "oom":
-            return self._out_of_memory(old, new, self.obstacles(new, sides))
-        over = super().judge_budget(old, new, sides)
-        return over and dataclasses.replace(over, grown=new.holders[:MOST_GROWN])
+    def judge_budget(self, new: Measurement, sides: Sides) -> Finding | None:
+        budget, parts = self.budget_of(new), meters.costs(new)
+        if budget is None or new.peak_bytes is None:
+            return super().judge_budget(new, sides)
+        if sum(parts.values()) <= budget:
+            return self._unmetered(new)
+        listed = ", ".join(f"{format_bytes(size)} {name}" for name, size in parts.items())
+        reason = Reason(Cause.OVER_BUDGET, self.figure, budget, place=listed * (len(parts) > 1))
+        holders = meters.largest(new.holders + new.retainers)
+        return self.finding(new, "regressed", reason, new=sum(parts.values()), grown=holders)
 
     def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
-        main = super().compare(old, new, sides)
         if old.peak_bytes is None or new.peak_bytes is None:
-            return main
-        if main.verdict == "regressed":
-            main = dataclasses.replace(main, grown=grown_holders(old, new))
-        others, limit = [], self.limit_of(new)
-        if old.peak_traced_bytes is not None and new.peak_traced_bytes is not None:
-            sizes = old.peak_traced_bytes, new.peak_traced_bytes
-            others.append(
-                self._lesser(main, "numpy and Python peak", *sizes, limit, TRACED_FLOOR_BYTES)
-            )
-        if sides.are_paired and old.peak_rss_bytes is not None and new.peak_rss_bytes is not None:
-            # The resident set holds torch's growth too, which is judged already.
-            explained = new.peak_bytes - old.peak_bytes if main.verdict == "regressed" else 0
-            sizes, share = (old.peak_rss_bytes, new.peak_rss_bytes), max(RESIDENT_SHARE, limit)
-            if not explained or sizes[1] - sizes[0] > 2 * explained + RESIDENT_FLOOR_BYTES:
-                others.append(
-                    self._lesser(main, "resident peak", *sizes, share, RESIDENT_FLOOR_BYTES)
-                )
-        regressed = [each for each in (main, *others) if each.verdict == "regressed"]
-        return max(regressed, key=lambda each: each.ratio or 0, default=main)
+            return super().compare(old, new, sides)
+        exact, traced = meters.exact_reading(old, new), meters.traced_reading(old, new)
+        grown = self._grown(old, new, exact, traced, meters.resident_reading(old, new, sides))
+        worst = max(grown, key=lambda each: each.growth, default=exact)
+        leaks = old.retained_bytes is not None and new.leaked_bytes > 2 * old.leaked_bytes
+        if grown or leaks:
+            found = self._about(new, "regressed", worst, max(exact.before, traced.before))
+            if leaks:
+                reason = Reason(Cause.LEAKED, worst.name, new.leaked_bytes)
+                found = dataclasses.replace(found, reason=reason)
+            return dataclasses.replace(found, grown=meters.grown_holders(old, new))
+        is_less = exact.growth + max(0, traced.growth) < -self.limit_of(new) * exact.before
+        verdict: Change = "improved" if is_less else "unchanged"
+        return self._unmetered(new) or self._about(new, verdict, exact, exact.before)
 
     def compare_with_failed(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
         if old.status == "oom":
             return self.finding(new, "improved", Reason(Cause.OUT_OF_MEMORY_IN_BASE))
-        return super().compare_with_failed(old, new, sides)
+        return self.finding(new, "inconclusive", Reason(Cause.FAILED_IN_BASE, old.outcome))
 
-    def _out_of_memory(
-        self, old: Measurement | None, new: Measurement, obstacles: tuple[Difference, ...]
-    ) -> Finding | None:
-        if old and old.status == "oom":
-            if obstacles:
-                reason = Reason(Cause.OTHER_ENVIRONMENT, differences=obstacles)
-                return self.finding(new, "not_comparable", reason)
-            return self.finding(new, "unchanged", Reason(Cause.OUT_OF_MEMORY_ON_BOTH))
-        fitted = old is not None and (old.status == "ok" or old.peak_bytes is not None)
-        on_another_card = any(each.name == "gpus" for each in obstacles)
-        if (fitted and not on_another_card) or self.budget_of(new) is not None:
-            return self.finding(new, "regressed", Reason(Cause.OUT_OF_MEMORY, new.reason))
-        return None
+    def _grown(
+        self,
+        old: Measurement,
+        new: Measurement,
+        exact: Reading,
+        traced: Reading,
+        resident: Reading | None,
+    ) -> list[Reading]:
+        limit, on_cpu = self.limit_of(new), new.device.is_cpu
+        allowed = limit * (exact.before + traced.before * on_cpu)
+        grown = [each for each in (exact, traced) if each.growth > allowed]
+        if resident is None:
+            return grown
+        metered = exact.growth * on_cpu + traced.growth
+        # Memory that only moved between torch and numpy grows neither their sum nor the process.
+        if on_cpu and metered <= allowed and resident.growth <= 0:
+            return []
+        kept = ((new.retained_bytes or 0) - (old.retained_bytes or 0)) * on_cpu
+        native = resident.growth - max(0, metered, kept)
+        return grown + [resident] * (native > max(resident.noise, limit * resident.before))
 
-    def _lesser(
-        self, main: Finding, meter: str, before: int, after: int, limit: float, floor: int
-    ) -> Finding:
-        """The ratio is on the scale of the base's peak, so that a waiver means one size on all."""
-        scale = max(before, main.old or 0, 1)
+    def _about(self, new: Measurement, verdict: Change, reading: Reading, peak: int) -> Finding:
+        """The ratio is on the scale of the base's `peak`, so a waiver means one size on all."""
+        scale = max(reading.before, peak, 1)
         return self.finding(
-            main,
-            exact_change(before, after, max(before * limit, floor)),
-            Reason(Cause.MEASURED, meter),
-            ratio=max(scale + after - before, 1) / scale,
-            old=before,
-            new=after,
-            limit=limit,
+            new,
+            verdict,
+            Reason(Cause.MEASURED, reading.name),
+            ratio=max(scale + reading.after - reading.before, 1) / scale,
+            old=reading.before,
+            new=reading.after,
+            limit=self.limit_of(new),
         )
 
+    def _unmetered(self, new: Measurement) -> Finding | None:
+        if not new.details.get("in_child_processes"):
+            return None
+        return self.finding(new, "inconclusive", Reason(Cause.UNMETERED))
 
-def blind_spots(run: Run) -> list[str]:
-    """Name the variants whose process grew far more than any exact meter saw."""
-
-    def is_unmetered(each: Measurement) -> bool:
-        metered = (each.peak_bytes or 0) + (each.peak_traced_bytes or 0)
-        return (each.peak_rss_bytes or 0) > 2 * metered + UNMETERED_BYTES
-
-    names = {m.variant: 0 for m in run.measurements if m.device.is_cpu and is_unmetered(m)}
-    return [
-        f"most of {name}'s memory is native or allocated in threads of its own, so its peak is "
-        "understated; only the resident peak of a paired gate sees it"
-        for name in names
-    ]
-
-
-def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
-    """Holders are matched by their code, because an edit moves every line number below it."""
-
-    def identity(holder: Holder) -> tuple[str, str]:
-        return holder.label, holder.code
-
-    spare: Counter[tuple[str, str]] = Counter()
-    for holder in old.holders:
-        spare[identity(holder)] += holder.size_bytes
-    grown = []
-    for holder in new.holders:
-        matched = min(holder.size_bytes, spare[identity(holder)])
-        spare[identity(holder)] -= matched
-        if (holder.size_bytes - matched) * 200 > (new.peak_bytes or 0):
-            grown.append(dataclasses.replace(holder, size_bytes=holder.size_bytes - matched))
-    return tuple(sorted(grown, key=lambda holder: -holder.size_bytes)[:MOST_GROWN])
+    def _out_of_memory(
+        self, old: Measurement | None, new: Measurement, sides: Sides
+    ) -> Finding | None:
+        if (budget := self.budget_of(new)) is not None:
+            return self.finding(new, "regressed", Reason(Cause.OUT_OF_BUDGET, new.reason, budget))
+        if old is None or old.status == "skipped":
+            return None
+        obstacles = self.obstacles(new, sides)
+        if old.status == "oom" and not obstacles:
+            return self.finding(new, "not_comparable", Reason(Cause.OUT_OF_MEMORY_ON_BOTH))
+        if old.status == "oom" or any(each.name == "gpus" for each in obstacles):
+            reason = Reason(Cause.OTHER_HARDWARE, differences=obstacles)
+            return self.finding(new, "not_comparable", reason)
+        if old.status == "ok" or old.peak_bytes is not None:
+            return self.finding(new, "regressed", Reason(Cause.OUT_OF_MEMORY, new.reason))
+        return self.compare_with_failed(old, new, sides)
 
 
 MEMORY = Memory()

@@ -64,14 +64,18 @@ class Sides:
 class Metric(ABC):
     name: str
     is_predicted = False  # whether `cuda-predicted` gives it too
+    only_objects = False  # whether it has no finding when all is well
 
     @abstractmethod
     def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
         """`old` is None if there is no base, or the base lacks the measurement."""
 
-    def judge_lost(self, old: Measurement, sides: Sides) -> list[Finding]:
-        """For a measurement that only the base has."""
-        return []
+    def applies_to(self, measurement: Measurement) -> bool:
+        return self.is_predicted or not measurement.predicted
+
+    def is_due(self, new: Measurement, sides: Sides) -> bool:
+        """Whether the verdict expects a finding. It does not pass without one."""
+        return sides.base is not None and not self.only_objects and self.applies_to(new)
 
     def finding(self, subject: Subject, verdict: Change, reason: Reason, **figures: Any) -> Finding:
         return Finding.about(subject, self.name, verdict, reason, **figures)
@@ -87,6 +91,7 @@ class Gauge(Metric):
     default_limit: float  # growth over the base that fails, as a fraction
     budget: Budget | None = None
     is_noisy = False
+    is_plotted = True
 
     @abstractmethod
     def value(self, measurement: Measurement) -> float | None: ...
@@ -95,8 +100,16 @@ class Gauge(Metric):
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
         """The keys of the environment that must be equal for a stored figure to be comparable."""
 
-    def applies_to(self, subject: Subject) -> bool:
-        return self.is_predicted or not subject.predicted
+    def remark(self, measurement: Measurement) -> str:
+        """What a table says beside the figure."""
+        return ""
+
+    def is_due(self, new: Measurement, sides: Sides) -> bool:
+        return self.name in sides.run.metrics and super().is_due(new, sides)
+
+    def was_known_to(self, old: Measurement, base: Run) -> bool:
+        """A baseline that predates the metric has no limit for it."""
+        return self.name in old.limits or self.name in base.metrics
 
     def limit_of(self, measurement: Measurement) -> float:
         limit = measurement.limits.get(self.name)
@@ -108,6 +121,9 @@ class Gauge(Metric):
     def differences(
         self, subject: Subject, old: Environment, new: Environment
     ) -> tuple[Difference, ...]:
+        if not subject.device.is_card and not self.is_noisy:
+            # Whether a build has CUDA does not change what it does without a card.
+            old, new = (e | {"torch": str(e.get("torch")).partition("+")[0]} for e in (old, new))
         return differences(self.depends_on(subject), old, new)
 
     def obstacles(self, subject: Subject, sides: Sides) -> tuple[Difference, ...]:
@@ -117,19 +133,20 @@ class Gauge(Metric):
         return self.differences(subject, sides.base.environment, sides.run.environment)
 
     def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
-        over = self.judge_budget(old, new, sides)
-        is_due = self.name in sides.run.metrics and self.applies_to(new)
-        if sides.base is None or not is_due:
+        over = self.judge_budget(new, sides)
+        if not self.is_due(new, sides):
             return [over] if over else []
         change = self._judge_change(old, new, sides)
-        if over and over.verdict == change.verdict == "regressed":
-            return [change, over]  # a waiver with `up_to` covers the growth alone
-        return [over if over and change.verdict != "regressed" else change]
+        if over is None or over == change:
+            return [change]
+        # Both if both object, since a waiver with `up_to` covers the growth alone.
+        return [change, over] if change.verdict in ("regressed", "inconclusive") else [over]
 
-    def judge_budget(
-        self, old: Measurement | None, new: Measurement, sides: Sides
-    ) -> Finding | None:
+    def judge_budget(self, new: Measurement, sides: Sides) -> Finding | None:
         budget, value = self.budget_of(new), self.value(new)
+        is_asked = self.name in sides.run.metrics and self.applies_to(new) and new.status == "ok"
+        if budget is not None and value is None and is_asked:
+            return self.finding(new, "inconclusive", Reason(Cause.NO_FIGURE, self.figure))
         if budget is None or value is None or value <= budget:
             return None
         reason = Reason(Cause.OVER_BUDGET, self.figure, budget)
@@ -138,15 +155,16 @@ class Gauge(Metric):
     def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
         """Both sides ran, in environments that are alike."""
         before, after, limit = self.value(old), self.value(new), self.limit_of(new)
-        if before is None or after is None:
-            cause = Cause.NO_FIGURE_IN_BASE if before is None else Cause.NO_FIGURE
-            return self.finding(new, "not_comparable", Reason(cause, self.figure))
+        if before is None:
+            return self.finding(new, "not_comparable", Reason(Cause.NO_FIGURE_IN_BASE, self.figure))
+        if after is None:
+            return self.finding(new, "inconclusive", Reason(Cause.NO_FIGURE, self.figure))
         name = "predicted " * new.predicted + self.figure
         return self.finding(
             new,
             exact_change(before, after, before * limit),
             Reason(Cause.MEASURED, name),
-            ratio=max(after, 1) / max(before, 1) if not before or not after else after / before,
+            ratio=after / before if before else None,
             old=before,
             new=after,
             limit=limit,
@@ -155,20 +173,25 @@ class Gauge(Metric):
     def compare_with_failed(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
         if old.status == "oom":
             return self.finding(new, "not_comparable", Reason(Cause.OUT_OF_MEMORY_IN_BASE))
+        if old.status == "wrong":  # a wrong answer is no yardstick for a right one
+            return self.finding(new, "not_comparable", Reason(Cause.WRONG_IN_BASE))
         return self.finding(new, "inconclusive", Reason(Cause.FAILED_IN_BASE, old.outcome))
 
     def _judge_change(self, old: Measurement | None, new: Measurement, sides: Sides) -> Finding:
-        if new.status != "ok":
+        if new.status != "ok" and not (new.status == "wrong" and self.value(new) is not None):
             return self.finding(new, "not_comparable", Reason(Cause.NOT_RUN, new.status))
         if old is None or old.status == "skipped":
             return self.finding(new, "not_comparable", Reason(Cause.NEW))
         if obstacles := self.obstacles(new, sides):
             reason = Reason(Cause.OTHER_ENVIRONMENT, differences=obstacles)
             return self.finding(new, "not_comparable", reason)
-        # A base that failed only while it was timed still has its other figures.
-        if old.status == "ok" or (self.source is not Source.CLOCK and self.value(old) is not None):
-            return self.compare(old, new, sides)
-        return self.compare_with_failed(old, new, sides)
+        # A base that failed later on still has the figures that were taken until then.
+        if old.status != "ok" and self.value(old) is None:
+            return self.compare_with_failed(old, new, sides)
+        found = self.compare(old, new, sides)
+        if (why := old.details.get("same_code")) and found.verdict != "regressed":
+            return self.finding(new, "inconclusive", Reason(Cause.SAME_CODE, str(why)))
+        return found
 
 
 def exact_change(before: float, after: float, allowed: float) -> Change:

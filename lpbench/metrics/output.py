@@ -9,10 +9,13 @@ from .reasons import Cause, Reason
 class Output(Metric):
     name = "output"
 
+    def applies_to(self, measurement: Measurement) -> bool:
+        return not measurement.predicted and not measurement.is_floor
+
     def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
         if new.is_broken:
             return [self.finding(new, "regressed", Reason(Cause.FAILED, new.outcome))]
-        if new.status != "ok" or new.predicted or new.is_floor:
+        if new.status != "ok" or not self.applies_to(new):
             return [self.finding(new, "not_comparable", Reason(Cause.NO_OUTPUT))]
         if old and old.is_broken:
             return [self.finding(new, "improved", Reason(Cause.FAILED_IN_BASE, old.outcome))]

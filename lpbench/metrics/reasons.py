@@ -12,10 +12,16 @@ class Cause(Enum):
     MEASURED = auto()  # `text` names the figure
     TIMED = auto()
     TIMED_IN_PAIRS = auto()
-    OVER_BUDGET = auto()  # `text` names the figure, and `figure` is the budget
+    OVER_BUDGET = auto()  # `text` names the figure, `figure` is the budget, `place` its parts
+    OUT_OF_BUDGET = auto()  # out of memory, and `figure` is the budget
+    LEAKED = auto()  # `figure` is the bytes a call
+    UNMETERED = auto()
+    SAME_CODE = auto()  # `text` says why
+    LOOSENED = auto()  # `text` lists what
     CHECKED = auto()  # `text` says how the output matched
-    FAILED = auto()  # `text` is the status with its reason, as in the next three
+    FAILED = auto()  # `text` is the status with its reason, as in the next four
     FAILED_IN_BASE = auto()
+    WRONG_IN_BASE = auto()
     SKIPPED = auto()
     SKIPPED_IN_BASE = auto()
     NOT_RUN = auto()  # `text` is the status
@@ -27,6 +33,7 @@ class Cause(Enum):
     OUT_OF_MEMORY_IN_BASE = auto()
     OUT_OF_MEMORY_ON_BOTH = auto()
     OTHER_ENVIRONMENT = auto()
+    OTHER_HARDWARE = auto()  # so it did not run there, or did not fit
     NEW = auto()
     LOST = auto()
     LOST_TOP_K = auto()
@@ -40,11 +47,11 @@ class Cause(Enum):
     NOTHING_MEASURED = auto()
     NOTHING_COMPARED = auto()
     NOTHING_PINNED = auto()
-    NOTHING_TIMED = auto()
+    INCOMPLETE = auto()  # `figure` measurements are missing
     NO_BASELINE = auto()  # `place` is the folder, and `text` the command that makes one
     BASE_MISSING = auto()
     REQUIRED = auto()  # `text` is the metric, and `place` where it was not judged
-    STRICT = auto()
+    UNSETTLED = auto()
 
 
 @dataclass(frozen=True)

@@ -46,24 +46,51 @@ class Loaded:
     def traits(self) -> Traits:
         return traits_of(self.function)
 
-    def bind(self, inputs: Inputs, settings: Settings) -> Call:
-        operation, spec = self.operation, self.spec
-        values = operation.arguments(inputs, spec) | dict(settings)
-        held = inputs.tensors().values()
-
-        def own(value: Any) -> Any:
-            if isinstance(value, Head):
-                parts = own(value.weight), own(value.bias), value.vocab, value.softcap, value.scale
-                return self.head_type(*parts)
-            is_shared = isinstance(value, Tensor) and any(value is each for each in held)
-            return value.clone() if is_shared and spec.mutates_input else value
-
-        arguments = {name: own(values[name]) for name in spec.arguments}
-        rows = len(inputs.hidden)
-        return Call(self.function, arguments, spec.options, rows, operation.needs_gradients)
+    def bind(self, inputs: Inputs) -> "Bound":
+        return Bound(self, inputs)
 
     def route(self, case: Case, device: Device) -> dict[str, str]:
         if device.is_cpu or not self.traits.route:
             return {}
         kind = "meta" if device.is_predicted else device.kind
         return {"route": self.traits.route(kind, case.vocab, case.top)}
+
+
+class Bound:
+    """A variant with its inputs. Each call gets the same objects, as it would from a server."""
+
+    def __init__(self, variant: Loaded, inputs: Inputs) -> None:
+        self.variant, self.inputs = variant, inputs
+        self._copies: dict[int, Tensor] = {}  # for a variant that may overwrite its inputs
+        self._head: Any = None
+
+    def call(self, settings: Settings) -> Call:
+        operation, spec = self.variant.operation, self.variant.spec
+        values = operation.arguments(self.inputs, spec) | dict(settings)
+        arguments = {name: self._own(values[name]) for name in spec.arguments}
+        rows = len(self.inputs.hidden)
+        return Call(self.variant.function, arguments, spec.options, rows, operation.needs_gradients)
+
+    def given(self) -> list[Tensor]:
+        return [*self.inputs.tensors().values(), *self._copies.values()]
+
+    def _own(self, value: Any) -> Any:
+        spec = self.variant.spec
+        if isinstance(value, Head):
+            if self.variant.head_type is Head and (spec.static_weights or not spec.mutates_input):
+                return value
+            parts = [x if spec.static_weights else self._own(x) for x in (value.weight, value.bias)]
+            if (
+                self._head is None
+                or self._head.weight is not parts[0]
+                or self._head.bias is not parts[1]
+            ):
+                self._head = self.variant.head_type(*parts, value.vocab, value.softcap, value.scale)
+            return self._head
+        if not spec.mutates_input or not any(value is x for x in self.inputs.tensors().values()):
+            return value
+        copy = self._copies.get(id(value))
+        if copy is not None and (copy.shape, copy.stride()) == (value.shape, value.stride()):
+            return copy.detach_().copy_(value)
+        self._copies[id(value)] = value.clone()
+        return self._copies[id(value)]

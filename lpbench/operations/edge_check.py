@@ -8,7 +8,8 @@ from ..checking.edge_cases import EdgeCase
 from ..checking.oracle import KEPT_BYTES
 from ..checking.results import WrongOutput
 from .calling import Loaded
-from .verifying import Runner, call_plainly, verify
+from .state import verify_changed_in_place
+from .verifying import Runner, Trial, call_plainly
 
 
 def check_edge_case(
@@ -21,7 +22,7 @@ def check_edge_case(
         variant = dataclasses.replace(variant, function=function)
     if edge.error_names:
         try:
-            run(variant.bind(inputs, edge.calls[0]))
+            run(variant.bind(inputs).call(edge.calls[0]))
         except Exception as error:
             if all(name in str(error) for name in edge.error_names):
                 return
@@ -32,10 +33,18 @@ def check_edge_case(
         options = {name: value for name, value in edge.options.items() if name in taken}
         spec = dataclasses.replace(variant.spec, options=options | variant.spec.options)
         variant = dataclasses.replace(variant, spec=spec)
-    oracle = variant.operation.oracle(inputs, variant.spec.exact, KEPT_BYTES)
+    exact = variant.spec.exact or edge.is_exact
+    oracle, bound = variant.operation.oracle(inputs, exact, KEPT_BYTES), variant.bind(inputs)
     for settings in edge.calls:
         try:
-            verify(variant, oracle, settings, run)
+            trial = Trial(bound, settings)
+            match = trial.verify(oracle, run)
+            if edge.then:
+                other = edge.then(dtype, device)
+                if variant.spec.static_weights:
+                    other = dataclasses.replace(other, head=inputs.head)
+                changed = variant.operation.oracle(other, exact, KEPT_BYTES)
+                verify_changed_in_place(trial, oracle, match, changed, run)
         except WrongOutput as error:
             place = ", ".join(f"{name} = {value}" for name, value in settings.items())
             raise WrongOutput(f"at {place}: {error}") from None

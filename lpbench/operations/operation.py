@@ -6,6 +6,7 @@ from typing import Any
 
 from ..checking.edge_cases import EdgeCase
 from ..checking.results import Results
+from ..runs.parts import Error
 from ..variants.head import Head
 from ..workloads.cases import Case
 from ..workloads.inputs import Inputs
@@ -45,8 +46,8 @@ class Operation(ABC):
         """What a call returned, by name. Raises `WrongOutput` if its form is wrong."""
 
     @abstractmethod
-    def compare(self, results: Results, oracle: Any, spec: VariantSpec) -> float:
-        """The largest error. Raises `WrongOutput`."""
+    def compare(self, results: Results, oracle: Any, spec: VariantSpec) -> Error | None:
+        """The error of its logprobs, if it gives any. Raises `WrongOutput`."""
 
     def is_scored_only(self, results: Results, settings: Settings) -> bool:
         """Whether top tokens were asked for, and the variant declares that it gives none."""

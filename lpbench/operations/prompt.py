@@ -9,6 +9,7 @@ from ..checking.edge_cases import EDGE_CASES
 from ..checking.equivalence import compare
 from ..checking.oracle import Oracle
 from ..checking.results import Results, read_results
+from ..runs.parts import Error
 from ..variants.contract import check_tokens, resolve_k
 from ..variants.head import Head
 from ..workloads.cases import Case
@@ -54,7 +55,7 @@ class Prompt(Operation):
         k = resolve_k(settings["k"], inputs.head.vocab)
         return read_results(returned, spec, len(inputs.hidden), k, inputs.hidden.device)
 
-    def compare(self, results: Results, oracle: Oracle, spec: VariantSpec) -> float:
+    def compare(self, results: Results, oracle: Oracle, spec: VariantSpec) -> Error | None:
         return compare(results, oracle, spec.precision)
 
     def is_scored_only(self, results: Results, settings: Settings) -> bool:

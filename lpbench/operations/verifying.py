@@ -1,4 +1,4 @@
-"""One checked call of a variant."""
+"""Checked calls of a variant."""
 
 import zlib
 from collections.abc import Callable
@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checking.results import WrongOutput, size_bytes
-from .calling import Call, Loaded
+from ..checking.results import Results, WrongOutput, size_bytes
+from ..runs.parts import Error
+from ..workloads.inputs import Inputs
+from .calling import Bound, Call
 from .operation import Settings
 
 Runner = Callable[[Call], Any]
+Digest = tuple[int, ...]  # equal for results that are equal bit for bit
 
 
 @dataclass(frozen=True)
@@ -20,42 +23,96 @@ class Match:
     """How an output agreed with the oracle."""
 
     exact: bool
-    worst_error: float
+    error: Error | None
     output_bytes: int
     scored_only: bool  # top tokens were asked for, and the variant declares that it gives none
-    checksums: tuple[int, ...]
+    digest: Digest
 
 
 def call_plainly(call: Call) -> Any:
     return call()
 
 
-def verify(
-    variant: Loaded,
-    oracle: Any,
-    settings: Settings,
-    run: Runner = call_plainly,
-    known: Match | None = None,
-) -> Match:
-    """Make one call through `run` and check it. Results equal to `known` need no second look."""
-    inputs, spec, operation = oracle.inputs, variant.spec, variant.operation
-    call = variant.bind(inputs, settings)
-    watched = {name: value for name, value in call.arguments.items() if isinstance(value, Tensor)}
-    watched = {} if spec.mutates_input else watched | inputs.tensors()
-    before = {name: _state(tensor) for name, tensor in watched.items()}
-    returned = run(call)
-    for name, tensor in watched.items():
-        if _state(tensor) != before[name]:
-            raise WrongOutput(
-                f"it modified its input {name}; declare mutates_input = true if that is meant"
-            )
-    results = operation.read(returned, spec, inputs, settings)
-    checksums = tuple(map(_checksum, results.values()))
-    if known and known.checksums == checksums:
-        return known
-    worst = operation.compare(results, oracle, spec)
-    scored_only = operation.is_scored_only(results, settings)
-    return Match(oracle.exact, worst, size_bytes(results), scored_only, checksums)
+class Trial:
+    """A variant on one set of inputs, which it must leave as they are."""
+
+    def __init__(self, bound: Bound, settings: Settings) -> None:
+        self.bound, self.settings, self.variant = bound, settings, bound.variant
+        self._states: dict[str, tuple[Any, ...]] = {}
+        self._made: dict[str, Tensor] = {}
+        self.note_inputs()
+
+    def note_inputs(self) -> None:
+        """Again, after they were changed on purpose."""
+        self._states = {name: _state(each) for name, each in self.bound.inputs.tensors().items()}
+
+    def call(self) -> Call:
+        call = self.bound.call(self.settings)
+        self._made = {}  # for this call alone, such as logits
+        if not self.variant.spec.mutates_input:
+            given = call.arguments.items()
+            self._made = {
+                n: x
+                for n, x in given
+                if isinstance(x, Tensor) and n not in self.bound.inputs.tensors()
+            }
+            self._states |= {name: _state(each) for name, each in self._made.items()}
+        return call
+
+    def read(self, returned: Any) -> Results:
+        """What the last call returned, by name. Raises `WrongOutput`."""
+        inputs, spec = self.bound.inputs, self.variant.spec
+        for name, tensor in (inputs.tensors() | self._made).items():
+            if _state(tensor) != self._states[name]:
+                step = (
+                    "remove static_weights"
+                    if spec.mutates_input
+                    else "declare mutates_input = true"
+                )
+                raise WrongOutput(f"it modified its input {name}; {step} if that is meant")
+        self._made = {}
+        return self.variant.operation.read(returned, spec, inputs, self.settings)
+
+    def results(self, run: Runner) -> Results:
+        return self.read(run(self.call()))
+
+    def judge(self, results: Results, oracle: Any, known: Match | None = None) -> Match:
+        """Results equal to `known` need no second look. Raises `WrongOutput`."""
+        operation, found = self.variant.operation, digest(results)
+        if known and known.digest == found:
+            return known
+        device = oracle.inputs.hidden.device
+        error = operation.compare(
+            {n: x.to(device) for n, x in results.items()}, oracle, self.variant.spec
+        )
+        scored_only = operation.is_scored_only(results, self.settings)
+        return Match(oracle.exact, error, size_bytes(results), scored_only, found)
+
+    def verify(self, oracle: Any, run: Runner = call_plainly) -> Match:
+        return self.judge(self.results(run), oracle)
+
+
+def verify_in_parts(trial: Trial, oracle: Any, run: Runner) -> Match:
+    """The oracle's many rows, in calls of as many as the trial's own."""
+    whole: Inputs = oracle.inputs
+    step, parts = len(trial.bound.inputs.hidden), []
+    for start in range(0, len(whole.hidden), step):
+        bound = trial.variant.bind(whole.part(slice(start, start + step)))
+        returned = run(bound.call(trial.settings))
+        operation = trial.variant.operation
+        parts.append(
+            copied(operation.read(returned, trial.variant.spec, bound.inputs, trial.settings))
+        )
+    return trial.judge({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, oracle)
+
+
+def copied(results: Results) -> Results:
+    """To the host, where neither a later call nor a card's meter can reach them."""
+    return {name: each.detach().to("cpu", copy=True) for name, each in results.items()}
+
+
+def digest(results: Results) -> Digest:
+    return tuple(map(_checksum, results.values()))
 
 
 def _state(tensor: Tensor) -> tuple[Any, ...]:

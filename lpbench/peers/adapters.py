@@ -28,8 +28,7 @@ def _compiled_chunk() -> Callable[..., Outputs]:
         ranks = (logits >= logits.gather(1, ids)).sum(1)
         if k:
             ids = torch.cat([ids, logits.topk(k).indices], 1)
-        normaliser = logits.float().logsumexp(1, keepdim=True)
-        return ids.int(), logits.gather(1, ids).float() - normaliser, ranks
+        return ids.int(), logits.log_softmax(1, dtype=torch.float32).gather(1, ids), ranks
 
     torch._dynamo.config.recompile_limit = (
         256  # past it, a suite's later cases would run uncompiled

@@ -1,15 +1,48 @@
 """Predict a variant on a case."""
 
 import dataclasses
+import gc
+import time
 
 from ..basics.devices import Device
-from ..operations.calling import Loaded
+from ..operations.calling import Bound, Loaded
 from ..workloads.cases import Case
+from .keeping import THREADED_CALLS, Held, Kept, follow_growth
+from .ledger import Ledger
 from .tracing import Prediction, predict
 
 
 def predict_case(variant: Loaded, case: Case, device: Device) -> Prediction:
+    """Of a first call."""
+    return predict(_bind(variant, case, device).call(variant.operation.settings(case)), device)
+
+
+def predict_calls(variant: Loaded, case: Case, device: Device) -> tuple[list[Prediction], Kept]:
+    """Of the calls after the first, with what they keep. Most keep nothing, and one is enough."""
+    bound, settings = _bind(variant, case, device), variant.operation.settings(case)
+    ledgers: list[Ledger] = []
+    found: list[Prediction] = []
+
+    def call_again() -> Held:
+        ledgers.append(Ledger())
+        found.append(predict(bound.call(settings), device, ledger=ledgers[-1]))
+        if any(ledger.alive for ledger in ledgers):
+            time.sleep(0.05 * found[-1].in_threads)  # for them to let go of their last task
+            gc.collect()
+        holders = tuple(each for ledger in ledgers for each in ledger.survivors())
+        return Held(sum(each.size_bytes for each in holders), holders=holders)
+
+    held, kept = [call_again()], Kept()
+    if held[0].size_bytes:
+        kept = follow_growth([*held, call_again(), call_again()], call_again)
+    steady = found[1:2] or found[:]
+    while steady[0].in_threads and len(steady) < THREADED_CALLS:
+        call_again()
+        steady.append(found[-1])
+    return steady, kept
+
+
+def _bind(variant: Loaded, case: Case, device: Device) -> Bound:
     if device.is_cpu and variant.traits.on_cpu:
         variant = dataclasses.replace(variant, function=variant.traits.on_cpu)
-    operation = variant.operation
-    return predict(variant.bind(operation.inputs(case, "meta"), operation.settings(case)), device)
+    return variant.bind(variant.operation.inputs(case, "meta"))

@@ -39,8 +39,8 @@ class Ledger:
             self._freed_at[event] = len(self._totals)
             self._totals.append(self._totals[-1] - self._holders[event].size_bytes)
 
-    def size_bytes(self, key: Hashable) -> int:
-        return self._holders[self.alive[key]].size_bytes
+    def survivors(self) -> list[Holder]:
+        return [self._holders[event] for event in list(self.alive.values())]
 
     def account(self) -> Account:
         peak = max(self._totals)

@@ -1,12 +1,17 @@
 """Which line of a variant is running."""
 
+import concurrent
+import contextlib
 import linecache
+import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TypeVar
 
+import numpy
 import torch
 
 T = TypeVar("T")
@@ -15,22 +20,32 @@ _HARNESS = tuple(
     os.path.join(_PACKAGE, part, "")
     for part in ("predicting", "measuring", "checking", "operations")
 )
-_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_LIBRARIES = (
+    os.path.join(each.__path__[0], "") for each in (torch, numpy, concurrent, multiprocessing)
+)
+_NOT_THE_VARIANT = (*_HARNESS, *_LIBRARIES, threading.__file__, contextlib.__file__)
 
 
 def current_line() -> tuple[str, str]:
-    """Where, like "scoring.py:38 via row_capped.py:31", and the code of the innermost line."""
-    frames: list[FrameType] = []
+    frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not run_variant.__code__:
-        if not frame.f_code.co_filename.startswith((_TORCH, *_HARNESS)):
-            frames.append(frame)
+        frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    if not frames:
+    return describe_line(frames)
+
+
+def describe_line(frames: Iterable[tuple[str, int]]) -> tuple[str, str]:
+    """Where, like "scoring.py:38 via row_capped.py:31", and the code of the innermost line.
+
+    `frames` are files and lines, innermost first.
+    """
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_VARIANT)]
+    if not own:
         return "", ""
-    ends = frames if len(frames) == 1 else (frames[0], frames[-1])
-    where = " via ".join(f"{os.path.basename(f.f_code.co_filename)}:{f.f_lineno}" for f in ends)
-    return where, linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno).strip()[:120]
+    ends = own if len(own) == 1 else (own[0], own[-1])
+    where = " via ".join(f"{os.path.basename(file)}:{line}" for file, line in ends)
+    return where, linecache.getline(*own[0]).strip()[:120]
 
 
 def run_variant(call: Callable[[], T]) -> T:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from .ledger import Account, Ledger
 from .operators import Operation, Rule
 from .shapes import Shapes, meta_tensors
 from .source_lines import current_line, run_variant
+from .threads import on_other_threads
 
 RULES_VERSION = 1  # raise it when a rule changes, so that stored predictions are not compared
 
@@ -38,43 +40,71 @@ class Unpredictable(InputError):
 @dataclass(frozen=True)
 class Prediction(Account):
     assumed: tuple[str, ...]  # operators and kernels with no rule, taken to have no scratch
+    in_threads: bool  # some were called from threads of the function's own
 
 
-def predict(call: Callable[[], Any], device: Device = CUDA, scratch: bool = True) -> Prediction:
-    """The peak of `call`. Without `scratch`, only tensors count."""
+def predict(
+    call: Callable[[], Any],
+    device: Device = CUDA,
+    scratch: bool = True,
+    ledger: Ledger | None = None,
+) -> Prediction:
+    """The peak of `call`. Without `scratch`, only tensors count.
+
+    A `ledger` goes on showing what the call has left alive.
+    """
     table = cpu_rules if device.is_cpu else cuda_rules
-    tracer = _Tracer(table.RULES if scratch else {}, table.GRANULE_BYTES)
+    trace = _Trace(table.RULES if scratch else {}, table.GRANULE_BYTES, ledger or Ledger())
+
+    @contextlib.contextmanager
+    def tracing() -> Iterator[None]:
+        with contextlib.nullcontext() if device.is_cpu else AsOnCuda(), _Tracer(trace):
+            yield
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # it hides what composites are made of
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not device.is_cpu:
-            stack.enter_context(AsOnCuda())
-            stack.enter_context(skipping_triton(tracer.assumed.add))
-        stack.enter_context(tracer)
+            stack.enter_context(skipping_triton(trace.assumed.add))
+        stack.enter_context(tracing())
+        stack.enter_context(on_other_threads(tracing))
         try:
             result = run_variant(call)
         except (TypeError, RuntimeError) as error:  # such as .numpy(), which is no operator
             if "meta" not in str(error).lower():
                 raise
             raise Unpredictable(f"a step ({str(error).splitlines()[0]})") from None
-        account = tracer.ledger.account()
+        account = trace.ledger.account()
     del result
-    return Prediction(**vars(account), assumed=tuple(sorted(tracer.assumed)))
+    in_threads = bool(trace.threads - {threading.get_ident()})
+    return Prediction(**vars(account), assumed=tuple(sorted(trace.assumed)), in_threads=in_threads)
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, rules: dict[str, Rule], granule: int) -> None:
+    """One for each thread."""
+
+    def __init__(self, trace: "_Trace") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rules, self.granule = rules, granule
-        self.ledger, self.shapes = Ledger(), Shapes()
-        self.assumed: set[str] = set()
+        self.trace = trace
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        with self.trace.lock:
+            return self.trace.run(func, args, kwargs or {})
+
+
+class _Trace:
+    def __init__(self, rules: dict[str, Rule], granule: int, ledger: Ledger) -> None:
+        self.rules, self.granule, self.ledger = rules, granule, ledger
+        self.shapes, self.lock = Shapes(), threading.RLock()
+        self.assumed: set[str] = set()
+        self.threads: set[int] = set()
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.threads.add(threading.get_ident())
         if func.is_view:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__

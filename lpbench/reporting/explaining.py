@@ -1,6 +1,8 @@
 """The words for each reason."""
 
-from ..basics.units import format_change, format_limit
+from ..basics.units import counted, format_bytes, format_change, format_limit
+from ..gating.excuses import NOISE
+from ..gating.policy import UNSEEN
 from ..gating.verdict import Verdict
 from ..metrics import GAUGES
 from ..metrics.findings import Finding
@@ -11,6 +13,12 @@ _WORDS = {
     Cause.CHECKED: "{text}",
     Cause.FAILED: "{text}",
     Cause.FAILED_IN_BASE: "in the base, {text}",
+    Cause.WRONG_IN_BASE: "the base's output was wrong",
+    Cause.OUT_OF_BUDGET: "out of memory, so over its budget of {size}: {text}",
+    Cause.UNMETERED: "it works in child processes, whose memory no meter sees",
+    Cause.SAME_CODE: "both sides may have run the same code: {text}",
+    Cause.LOOSENED: "loosened {text}",
+    Cause.OTHER_HARDWARE: "{differences}",
     Cause.SKIPPED: "{text}",
     Cause.SKIPPED_IN_BASE: "{text}",
     Cause.NOT_RUN: "this run's status is {text}",
@@ -33,13 +41,10 @@ _WORDS = {
     Cause.NOTHING_MEASURED: "nothing was measured; check --only, --device and --shard",
     Cause.NOTHING_COMPARED: "no figure could be compared with the base",
     Cause.NOTHING_PINNED: "the pinned run has none of these cases; pin another",
-    Cause.NOTHING_TIMED: (
-        "no latency case was decided; give it a longer --budget or a quieter machine"
-    ),
+    Cause.INCOMPLETE: "the run lacks {count} of its measurements; run it again",
     Cause.NO_BASELINE: "there is no baseline of {place}; make one with `{text}`",
     Cause.BASE_MISSING: "this is a gate's run and its base is not here; give --baseline",
     Cause.REQUIRED: "{text} is required, and none was judged for {place}",
-    Cause.STRICT: "--strict allows no inconclusive case; give it a longer --budget",
 }
 
 
@@ -47,6 +52,8 @@ def in_words(reason: Reason) -> str:
     return _WORDS[reason.cause].format(
         text=reason.text,
         place=reason.place,
+        size=format_bytes(reason.figure),
+        count=f"{reason.figure:,.0f}",
         percent=format_limit(reason.figure),
         differences="; ".join(map(str, reason.differences)),
     )
@@ -54,13 +61,27 @@ def in_words(reason: Reason) -> str:
 
 def doubt(verdict: Verdict) -> str:
     """Why it could not judge, if it could not."""
-    return in_words(verdict.reason) if verdict.reason else ""
+    if verdict.reason is None or verdict.reason.cause is not Cause.UNSETTLED:
+        return in_words(verdict.reason) if verdict.reason else ""
+    steps = dict.fromkeys(_next_step(each) for each in verdict.unsettled)
+    return f"{counted(len(verdict.unsettled), 'finding')} could not be decided; {'; '.join(steps)}"
+
+
+def _next_step(finding: Finding) -> str:
+    if finding.reason.cause in UNSEEN:
+        return "mend the cause, or let it through once with `lpbench accept RUN --waive REASON`"
+    if finding.reason.cause in NOISE:
+        return "for latency, give it a longer --budget or a quieter machine, or use --lenient"
+    return f"{finding.metric} must be judged, but: {in_words(finding.reason)}"
 
 
 def message(finding: Finding) -> str:
     match finding.reason.cause:
         case Cause.MEASURED:
             said = _measured(finding)
+        case Cause.LEAKED:
+            leak = format_bytes(finding.reason.figure)
+            said = f"a leak of {leak} with every call: {_measured(finding)}"
         case Cause.TIMED | Cause.TIMED_IN_PAIRS:
             said = _timed(finding)
         case Cause.OVER_BUDGET:
@@ -99,4 +120,5 @@ def _timed(finding: Finding) -> str:
 def _over_budget(finding: Finding) -> str:
     show, reason = GAUGES[finding.metric].unit.show, finding.reason
     said = f"{reason.text} {show(finding.new or 0)} is over its budget of {show(reason.figure)}"
+    said += f" ({reason.place})" * bool(reason.place)
     return said.strip() + ", but within the noise" * (finding.verdict == "inconclusive")

@@ -9,7 +9,12 @@ from .explaining import doubt, message
 
 def of_verdict(verdict: Verdict) -> dict[str, Any]:
     findings = list(map(of_finding, verdict.findings))
-    return vars(verdict) | {"findings": findings, "reason": doubt(verdict)}
+    return {
+        "verdict": verdict.verdict,
+        "findings": findings,
+        "reason": doubt(verdict),
+        "notes": verdict.notes,
+    }
 
 
 def of_finding(finding: Finding) -> dict[str, Any]:

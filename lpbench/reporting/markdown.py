@@ -7,6 +7,7 @@ from ..metrics.findings import Finding
 from ..runs.comparability import machine_name
 from . import wording
 from .columns import figure_columns
+from .headline import tally
 from .report import Report, Row
 
 COMMENT_BYTES = 65_000  # GitHub takes 65,536 characters in a comment ...
@@ -31,7 +32,7 @@ def render(report: Report, everything: bool = False, most_bytes: int | None = No
         f"### {_ICONS[verdict.verdict]} lpbench {escape(run.suite)}: "
         f"{wording.HEADLINES[verdict.verdict]}",
         "",
-        f"{escape(wording.tally(report))}.",
+        f"{escape(tally(report))}.",
         "",
         f"Code: {' against '.join(sides)}. Machine: {escape(machine_name(run.environment))}.",
     ]
@@ -43,7 +44,8 @@ def render(report: Report, everything: bool = False, most_bytes: int | None = No
         lines += ["", f"Drift since {escape(report.pinned.commit[:10] or 'the pinned run')}:"]
         lines += _findings(report.drift.failures) or ["none was found past the limit."]
     if report.undecided:
-        title = f"<details><summary>{len(report.undecided):,} inconclusive</summary>"
+        opened, count = " open" * bool(report.unsettled), len(report.undecided)
+        title = f"<details{opened}><summary>{count:,} inconclusive</summary>"
         lines += ["", title, *_findings(report.undecided), "", "</details>"]
     if everything or not report.base:
         lines += _everything(report)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ..gating.verdict import Verdict, severity
 from ..metrics.findings import Finding
+from ..metrics.reasons import Cause
 from ..runs.parts import Key
 from ..runs.schema import Measurement, Run
 
@@ -81,11 +82,23 @@ class Report:
     @cached_property
     def changes(self) -> list[Finding]:
         """Only what changed, worst first."""
-        return self._findings("regressed", "improved")
+        changes: dict[object, Finding] = {}
+        for each in self._findings("regressed", "improved"):
+            # A loosened rule is one edit, however many of a variant's cases it reaches.
+            is_rule = each.reason.cause is Cause.LOOSENED
+            changes.setdefault((each.variant, each.reason, each.waived) if is_rule else each, each)
+        return list(changes.values())
+
+    @cached_property
+    def unsettled(self) -> set[Finding]:
+        """What keeps it from passing, besides the failures."""
+        return set(self.verdict.unsettled)
 
     @cached_property
     def undecided(self) -> list[Finding]:
-        return self._findings("inconclusive")
+        """Those that keep it from passing first."""
+        found = dict.fromkeys([*self.verdict.unsettled, *self._findings("inconclusive")])
+        return sorted(found, key=lambda each: (each not in self.unsettled, severity(each)))
 
     def _findings(self, *verdicts: str) -> list[Finding]:
         shown = [each for each in self.verdict.findings if each.verdict in verdicts]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from . import wording
 from .columns import figure_columns
+from .headline import tally
 from .report import Report
 from .wording import printable
 
@@ -41,11 +42,18 @@ def table(report: Report) -> str:
 
 def verdict(report: Report) -> str:
     """What changed, worst first, then the notes, and last the verdict line."""
-    failures = report.verdict.failures
-    shown = report.changes[: len(failures) + MOST_FINDINGS] + report.undecided[:MOST_UNDECIDED]
+    failures = [each for each in report.changes if each.fails]
+    shown = (
+        report.changes[: len(failures) + MOST_FINDINGS]
+        + report.undecided[: MOST_UNDECIDED + min(len(report.verdict.unsettled), MOST_FINDINGS)]
+    )
     lines = []
     for finding in shown:
-        word = wording.label(finding).upper() if finding.fails else wording.label(finding)
+        word = (
+            wording.label(finding).upper()
+            if finding.fails or finding in report.unsettled
+            else wording.label(finding)
+        )
         lines += [f"{word} {finding.metric}: {finding.name}", f"    {wording.explanation(finding)}"]
         lines += [f"    + {wording.holder_line(holder)}" for holder in finding.grown]
     if hidden := len(report.changes) + len(report.undecided) - len(shown):
@@ -55,5 +63,5 @@ def verdict(report: Report) -> str:
     ]
     if failures and report.run.command:
         lines.append(f"reproduce: {wording.reproduce(report.run, failures[0])}")
-    lines.append(f"{wording.HEADLINES[report.verdict.verdict]}: {wording.tally(report)}")
+    lines.append(f"{wording.HEADLINES[report.verdict.verdict]}: {tally(report)}")
     return "\n".join(map(printable, lines)) + "\n"

@@ -6,15 +6,14 @@ from collections import Counter
 
 from ..basics.units import counted, format_bytes, format_change
 from ..gating.verdict import Verdict
-from ..metrics import GAUGES
 from ..metrics.coverage import COVERAGE
 from ..metrics.findings import Finding
 from ..metrics.metric import Gauge, Source
 from ..metrics.output import OUTPUT
 from ..runs.parts import Holder
 from ..runs.schema import Measurement, Run
-from .explaining import doubt, message
-from .report import Report, Row
+from .explaining import message
+from .report import Row
 
 HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
 
@@ -25,32 +24,6 @@ def printable(text: object) -> str:
     if shown.isprintable():
         return shown
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shown)
-
-
-def tally(report: Report) -> str:
-    """The rest of the verdict line."""
-    verdict, run = report.verdict, report.run
-    order: tuple[str, ...]
-    if report.base:
-        # A measurement with no output, or a new one, already shows in its other findings.
-        judged = [f for f in verdict.findings if f.metric in GAUGES or f.verdict == "regressed"]
-        counts = Counter("waived" if f.waived else f.verdict.replace("_", " ") for f in judged)
-        order = ("regressed", "waived", "improved", "unchanged", "inconclusive", "not comparable")
-    else:
-        counts = Counter(
-            "predicted" if m.predicted and m.status == "ok" else m.status for m in run.measurements
-        )
-        counts["over budget"] = sum(f.fails and f.metric in GAUGES for f in verdict.findings)
-        order = ("wrong", "crashed", "timeout", "over budget", "ok", "predicted", "oom", "skipped")
-    parts = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
-    scope = counted(len(run.measurements), "measurement")
-    scope = f"findings on {scope}" if report.base and parts else scope
-    if not report.base:
-        scope += ", with no base"
-    elif full := sum(each.status == "oom" for each in run.measurements):
-        scope += f", {full:,} of them out of memory"
-    summary = f"{parts} ({scope})" if parts else scope
-    return f"{doubt(verdict)}. {summary}" if verdict.reason else summary
 
 
 def label(finding: Finding) -> str:
@@ -98,7 +71,10 @@ def figure(gauge: Gauge, measurement: Measurement | None) -> str:
         return ""
     if (value := gauge.value(measurement)) is None:
         return "out of memory" * (measurement.status == "oom" and gauge.source is Source.METER)
-    return gauge.unit.show(value) + " (predicted)" * measurement.predicted
+    remarks = ", ".join(
+        filter(None, ("predicted" * measurement.predicted, gauge.remark(measurement)))
+    )
+    return gauge.unit.show(value) + f" ({remarks})" * bool(remarks)
 
 
 def times(ratio: float | None) -> str:

@@ -15,8 +15,8 @@ MACHINE = ("os", "architecture", "cpu", "isa", "cores", "gpus")
 @dataclass(frozen=True)
 class Difference:
     name: str
-    before: object
-    now: object
+    before: str
+    now: str
 
     def __str__(self) -> str:
         return f"{self.name} was {self.before}, is {self.now}"
@@ -34,4 +34,6 @@ def machine_name(environment: Environment) -> str:
 
 def differences(names: Iterable[str], old: Environment, new: Environment) -> tuple[Difference, ...]:
     pairs = ((name, old.get(name), new.get(name)) for name in names)
-    return tuple(Difference(name, before, now) for name, before, now in pairs if before != now)
+    return tuple(
+        Difference(name, str(before), str(now)) for name, before, now in pairs if before != now
+    )

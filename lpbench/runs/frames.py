@@ -5,34 +5,36 @@ from typing import TYPE_CHECKING, Any
 
 from .comparability import machine_name
 from .parts import Subject
-from .schema import Run
+from .schema import Measurement, Run
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _BYTES = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes")
+_LATER = ("retained_bytes", "mean_error")  # last, so that earlier columns keep their places
 _FIELDS = (
     *Subject.__dataclass_fields__,
     *("predicted", "status", "reason", "check", "median_seconds", *_BYTES),
 )
-COLUMNS = ("suite", "commit", "dirty", "started", "side", "machine", *_FIELDS, "samples")
+COLUMNS = ("suite", "commit", "dirty", "started", "side", "machine", *_FIELDS, "samples", *_LATER)
 
 
 def tidy_rows(run: Run) -> list[tuple[Any, ...]]:
     """Values in the order of `COLUMNS`."""
     about = run.suite, run.commit, run.dirty, run.started, run.side, machine_name(run.environment)
-    return [
-        (
-            *about,
-            *(str(m.device) if name == "device" else getattr(m, name) for name in _FIELDS),
-            len(m.seconds),
-        )
-        for m in run.measurements
-    ]
+    return [(*about, *_values(measurement)) for measurement in run.measurements]
+
+
+def _values(each: Measurement) -> list[Any]:
+    values = [str(each.device) if name == "device" else getattr(each, name) for name in _FIELDS]
+    return [*values, len(each.seconds), each.retained_bytes, each.error and each.error.mean]
 
 
 def to_frame(runs: Iterable[Run]) -> "pd.DataFrame":
     import pandas as pd  # slow to import, and most commands do without it
 
     frame = pd.DataFrame([row for run in runs for row in tidy_rows(run)], columns=list(COLUMNS))
-    return frame.astype({"median_seconds": "float64", **dict.fromkeys(_BYTES, "Int64")})
+    return frame.astype(
+        dict.fromkeys(("median_seconds", "mean_error"), "float64")
+        | dict.fromkeys((*_BYTES, "retained_bytes"), "Int64")
+    )

@@ -36,6 +36,7 @@ def merge(runs: list[Run]) -> Run:
         selection=dataclasses.replace(first.selection, other_shards=()),
         shard=None,
         sources={path: digest for run in runs for path, digest in run.sources.items()},
+        data={path: digest for run in runs for path, digest in run.data.items()},
         pair=first.pair and text_digest(" ".join(run.pair for run in runs)),
         reference_seconds=tuple(seconds for run in runs for seconds in run.reference_seconds),
         totals=dict(sum((Counter(run.totals) for run in runs), Counter())),

@@ -1,5 +1,6 @@
 """The parts of a run file that workers handle too. No msgspec here."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,23 +9,44 @@ from typing import Any, Literal
 from ..basics.devices import Device
 from ..basics.units import format_k
 
+# Smaller changes than these are noise: of Python's own objects, and of libraries' own buffers.
+TRACED_FLOOR_BYTES = 256 * 2**10
+NATIVE_FLOOR_BYTES = 16 * 2**20
+
 Status = Literal["ok", "wrong", "oom", "timeout", "crashed", "skipped"]
 Key = tuple[str, str, str]  # case_id, variant, device
 
 
 @dataclass(frozen=True)
 class Holder:
-    """Memory that is alive at a peak, and what allocated it."""
+    """Memory that is alive at a peak or between calls, and what allocated it."""
 
     operator: str
     size_bytes: int
     where: str = ""  # file:line
     code: str = ""
     scratch: bool = False  # freed before the operator returns
+    kept: bool = False  # still held after the call
 
     @property
     def label(self) -> str:
-        return self.operator + (" scratch" if self.scratch else "")
+        return self.operator + " scratch" * self.scratch + " kept" * self.kept
+
+
+@dataclass(frozen=True)
+class Error:
+    """Of logprobs against the oracle, in nats."""
+
+    max: float
+    mean: float
+    signed_mean: float
+    standard_error: float = 0.0  # of the mean
+    rounding: float = 0.0  # what float32 arithmetic alone may give
+    rows: int = 0
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, vars(self).values())):
+            raise ValueError("every figure must be finite")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ..basics.errors import located
 from ..basics.nesting import shallow
 from ..basics.records import decode, read_by
 from ..basics.units import parse_choice, parse_dtype, parse_k
-from .parts import Holder, Key, Status, Subject
+from .parts import Error, Holder, Key, Status, Subject
 
 FORMAT = 1
 
@@ -64,6 +64,9 @@ class Measurement(Subject):
     output_bytes: Size | None = None
     peak_traced_bytes: Size | None = None
     peak_rss_bytes: Size | None = None
+    retained_bytes: Size | None = None
+    leaked_bytes: Size = 0  # more that is retained with every call
+    error: Error | None = None
     seconds: tuple[Duration, ...] = ()
     rounds: tuple[int, ...] = ()  # of each sample, within its process
     processes: tuple[int, ...] = ()  # of each sample
@@ -75,6 +78,7 @@ class Measurement(Subject):
     declared: Table = field(default_factory=dict)
     limits: Annotated[dict[str, Any], read_by(_read_limits)] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
+    retainers: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: Table = field(default_factory=dict)
 
@@ -135,6 +139,7 @@ class Run:
     commit_time: str = ""
     dirty: bool = False
     sources: dict[str, str] = field(default_factory=dict)  # path to digest, of the code that ran
+    data: dict[str, str] = field(default_factory=dict)  # the same, of what else it may depend on
     metrics: tuple[str, ...] = ("latency", "memory")
     memory_limit_bytes: int | None = None
     selection: Selection = Selection()
@@ -142,6 +147,7 @@ class Run:
     waivers: tuple[Waiver, ...] = ()
     require: tuple[str, ...] = ()
     strict: bool = False
+    lenient: bool = False
     baseline: str = ""  # what an unpaired gate judged it against
     pair: str = ""  # shared by the two sides of a paired gate
     family: int = 0  # measurements in the run before it was sharded; the statistics allow for them

@@ -27,10 +27,11 @@ def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk
     rows, vocab = logits.shape
     ids = token_ids.long()[:, None]  # [rows, 1]
     values = logits.gather(1, ids)
-    normaliser = logits.new_empty(rows, 1, dtype=torch.float32)
+    maxima, log_totals = logits.new_empty(2, rows, 1, dtype=torch.float32)
     ranks = logits.new_empty(rows, dtype=torch.int64)
     for part in spans(rows, max(1, SLICE_ELEMENTS // vocab)):
-        normaliser[part] = logits[part].float().logsumexp(1, keepdim=True)
+        maxima[part] = logits[part].amax(1, keepdim=True)
+        log_totals[part] = (logits[part] - maxima[part]).exp_().sum(1, keepdim=True).log_()
         ranks[part] = (logits[part] >= values[part]).sum(1)
     if k:
         top_values, top_ids = select(logits, k)
@@ -38,7 +39,8 @@ def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk
         del top_ids
         values = torch.cat([values, top_values], 1)
         del top_values
-    return ids, values.float().sub_(normaliser), ranks
+    # One after the other: adding them first would round the total away beside a large maximum.
+    return ids, values.float().sub_(maxima).sub_(log_totals), ranks
 
 
 def store(outputs: Outputs, part: slice, results: Outputs) -> None:

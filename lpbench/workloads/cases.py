@@ -1,6 +1,7 @@
 """A case: everything that defines one set of inputs."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..basics.devices import Device
@@ -68,6 +69,11 @@ class Source:
     capture: str = ""
     model: str = ""
     text: str = ""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Less their folders."""
+        return tuple(Path(each).name for each in (self.capture, self.model, self.text))
 
 
 def _number(value: float) -> str:

@@ -24,6 +24,9 @@ class Inputs:
     token_ids: Tensor
     model_logprobs: Tensor | None = None  # the scored tokens', as the model itself gave them
 
+    def part(self, rows: slice) -> "Inputs":
+        return Inputs(self.hidden[rows].clone(), self.head, self.token_ids[rows].clone())
+
     def tensors(self) -> dict[str, Tensor]:
         named = {"hidden": self.hidden, "token_ids": self.token_ids, "weight": self.head.weight}
         return named if self.head.bias is None else named | {"bias": self.head.bias}

@@ -6,7 +6,16 @@ from typing import Any
 from ..basics.devices import Device
 from .contracts import CONTRACTS, PROMPT, Contract
 
-_DECLARATIONS = ("takes", "outputs", "precision", "exact", "mutates_input", "devices")
+_DECLARATIONS = (
+    "takes",
+    "outputs",
+    "precision",
+    "exact",
+    "mutates_input",
+    "static_weights",
+    "reuses_outputs",
+    "devices",
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,8 @@ class VariantSpec:
     precision: str = "float32"
     exact: bool = True
     mutates_input: bool = False
+    static_weights: bool = False
+    reuses_outputs: bool = False
     devices: tuple[str, ...] = ()  # empty for all
     requires: tuple[str, ...] = ()  # modules without which it is skipped
     limits: dict[str, Any] = field(default_factory=dict)

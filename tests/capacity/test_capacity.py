@@ -48,10 +48,9 @@ def test_a_plan_fits_and_wastes_little_or_is_refused_rightly(seed):
     unseen = 16 * case.vocab * torch.get_num_threads() * (case.k != 0 and chosen.variant != "fused")
 
     def measure(**settings):
-        result, account, _ = profile_call(
-            partial(prompt_logprobs, *given, k=case.k, **settings), "cpu"
-        )
-        return result, account.peak_bytes + unseen
+        results, call = [], partial(prompt_logprobs, *given, k=case.k, **settings)
+        account = profile_call(call, "cpu", results.append).account
+        return results[0], account.peak_bytes + unseen
 
     # Where oneDNN serves half precision its scratch is only an allowance, which may be generous.
     is_exact = case.dtype == "float32" or not uses_onednn(inputs.hidden.dtype)

@@ -35,16 +35,17 @@ def with_head(**changes):
     )
 
 
-def from_logits(
-    normaliser=lambda x: x.float().logsumexp(1, keepdim=True), rank=torch.ge, project=None
-):
+def from_logits(normaliser=None, rank=torch.ge, project=None):
     def variant(hidden, head, tokens, k):
         logits = project(hidden, head) if project else head.logits(hidden)
         # Highest id first among equals, the reverse of every built-in variant.
         order = head.vocab - 1 - logits.flip(1).sort(descending=True, stable=True).indices
         ids = torch.cat([tokens[:, None], order[:, :k]], 1)
         values = logits.gather(1, ids)
-        return ids, values.float() - normaliser(logits).float(), rank(logits, values[:, :1]).sum(1)
+        logprobs = logits.float().log_softmax(1).gather(1, ids)
+        if normaliser:
+            logprobs = values.float() - normaliser(logits).float()
+        return ids, logprobs, rank(logits, values[:, :1]).sum(1)
 
     return variant
 
@@ -99,6 +100,7 @@ WRONG = {
         from_logits(lambda x: x.float().logsumexp(1, True).half()),
         "logprobs",
     ),
+    "logit less logsumexp": (from_logits(lambda x: x.logsumexp(1, True)), "got -0.693359"),
     "maximum started at zero": (from_logits(started_at_zero), "logprobs"),
     "ties take the best rank": (from_logits(rank=torch.gt), "ranks"),
     "inputs downcast to bfloat16": (from_logits(project=downcast), "row"),

@@ -127,7 +127,7 @@ def test_an_interrupted_run_leaves_nothing_behind_and_resumes(stop, words, repo,
     (notes / "block").unlink()
     calls = (notes / "calls").stat().st_size
     assert lpbench(*words, "--resume").code == 0
-    assert (notes / "calls").stat().st_size - calls == (3 if "gate" in words else 0)  # the base's
+    assert (notes / "calls").stat().st_size - calls == 0
     assert len(read_run(notes / "run.json").measurements) == 2
     write("first.py", variant_source())
     refused = lpbench(*words, "--resume")

@@ -1,9 +1,13 @@
 """The base side must run the base's code, or say that it could not."""
 
+import _json
 import json
+import shutil
 from pathlib import Path
 
-from tests.support import lpbench, suite_text, variant_source, write
+import pytest
+
+from tests.support import Repo, lpbench, suite_text, variant_source, write
 
 MEMORY = ("gate", "--against", "HEAD", "--metrics", "memory", "--json")
 SUITE = suite_text('mine = "engine.core:logprobs"')
@@ -59,3 +63,114 @@ def test_the_base_opens_its_own_data_files(repo):
     repo.commit({"kernels.py": holding("int(open('n').read())"), "n": "1", "lpbench.toml": suite})
     write("n", "1000000")
     assert lpbench(*MEMORY).findings("memory")["mine"]["verdict"] == "regressed"
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_installed_wheel_of_the_repository_is_refused(
+    repo, monkeypatch, tmp_path_factory, adapter
+):
+    site = tmp_path_factory.mktemp("env") / "site-packages"
+    files = {"engine/__init__.py": "", "engine/core.py": holding(1)}
+    suite = suite_text('mine = "a.py:logprobs"') if adapter else SUITE
+    repo.commit(
+        {f"python/{name}": text for name, text in files.items()}
+        | {"lpbench.toml": suite, "a.py": "from engine.core import logprobs"}
+    )
+    for name, text in files.items():
+        write(site / name, text)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    write("python/engine/core.py", holding(2**20))
+    for flags in ((), ("--resume",)):
+        done = lpbench(*MEMORY, *flags)
+        assert (done.code, "installed copy of this repository (engine)" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("where", ["ignored", "outside"])
+def test_a_built_library_whose_source_changed_is_undecided(repo, tmp_path_factory, where):
+    library = (repo.root if where == "ignored" else tmp_path_factory.mktemp("build")) / "_k.so"
+    source = f"import ctypes; ctypes.CDLL('{library}')\n" + holding(1)
+    files = {".gitignore": "*.so", "k.c": "int one = 1;", "README": "", "v.py": source}
+    repo.commit(files | {"lpbench.toml": suite_text('mine = "v.py:logprobs"')})
+    shutil.copy(_json.__file__, library)  # any shared library will do
+    write("README", "more")
+    assert lpbench(*MEMORY).code == 0
+    write("k.c", "int one = 2;")
+    done = lpbench(*MEMORY)
+    assert (
+        done.code,
+        "k.c, which it may be built" in done.findings("memory")["mine"]["message"],
+    ) == (3, True)
+    assert lpbench("accept", "results/runs/lpbench.json", "--waive", "measured by hand").code == 0
+    assert lpbench(*MEMORY).code == 0
+
+
+@pytest.mark.parametrize("where", ["ignored", "outside"])
+def test_code_that_is_not_in_git_is_undecided_unless_its_options_are_the_change(
+    repo, tmp_path_factory, where
+):
+    path = write(
+        (repo.root if where == "ignored" else tmp_path_factory.mktemp("other")) / "v.py",
+        holding("options['n']"),
+    )
+
+    def suite(n):
+        return suite_text(
+            f'mine = {{ use = "{path}:logprobs", options = {{ n = {n} }} }}', "naive = {}"
+        )
+
+    repo.commit({".gitignore": "v.py", "lpbench.toml": suite(1)})
+    done = lpbench(*MEMORY)
+    assert (done.code, done.verdicts("memory")) == (
+        3,
+        {"mine": "inconclusive", "naive": "unchanged"},
+    )
+    write("lpbench.toml", suite(2))
+    assert lpbench(*MEMORY).code == 0
+
+
+@pytest.mark.parametrize("staged", [True, False])
+@pytest.mark.parametrize("names", [("lpbench.toml", "v.py"), ("gate.toml", "kernels.py")])
+def test_a_move_is_followed(repo, staged, names):
+    repo.commit({"v.py": holding(2**18), "lpbench.toml": suite_text('mine = "v.py:logprobs"')})
+    repo.git("rm", "-q", "v.py", "lpbench.toml")
+    write(f"bench/{names[1]}", holding(2**21))
+    suite = write(f"bench/{names[0]}", suite_text(f'mine = "{names[1]}:logprobs"'))
+    if staged:
+        repo.git("add", "-A")
+    assert lpbench("gate", suite, *MEMORY[1:]).verdicts("memory") == {"mine": "regressed"}
+
+
+def test_a_submodule_that_is_checked_out_after_a_first_gate(repo, tmp_path_factory):
+    inner = Repo(tmp_path_factory.mktemp("inner"))
+    inner.commit({"core.py": holding(2**18)})
+    submodule = "-c", "protocol.file.allow=always", "submodule", "-q"
+    repo.git(*submodule, "add", str(inner.root), "engine")
+    repo.commit(
+        {
+            "v.py": "from engine.core import logprobs",
+            "lpbench.toml": suite_text('mine = "v.py:logprobs"', "naive = {}"),
+        }
+    )
+    repo.git(*submodule, "deinit", "--all")
+    assert lpbench(*MEMORY).code == 1
+    repo.git(*submodule, "update", "--init")
+    write("engine/core.py", holding(2**21))
+    assert lpbench(*MEMORY).verdicts("memory")["mine"] == "regressed"
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_resuming_after_a_data_file_was_edited_measures_again(repo, tracked):
+    files = {
+        "v.py": holding("int(open('n').read())"),
+        "n": "1",
+        ".gitignore": "" if tracked else "n",
+    }
+    repo.commit(
+        files
+        | {"lpbench.toml": suite_text('mine = "v.py:logprobs"') + 'limits = { peak = "1MiB" }'}
+    )
+    assert lpbench(*MEMORY).code == 0
+    assert "checking" not in lpbench(*MEMORY, "--resume").err
+    write("n", "1000000")
+    done = lpbench(*MEMORY, "--resume")
+    assert (done.code, "measured again" in done.err) == (1, True)

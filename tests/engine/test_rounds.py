@@ -8,11 +8,14 @@ from lpbench.engine.bench.schedule import Task, cases_of_other_shards, estimate_
 from lpbench.engine.bench.side import Side
 from lpbench.engine.commands.bisect import narrow
 from lpbench.engine.options import Observer
-from lpbench.engine.passes.timing import Pace, time_paired
+from lpbench.engine.passes.pairing import time_paired
+from lpbench.engine.passes.timing import Pace
 from lpbench.measuring.protocol import Sample
+from lpbench.metrics.metric import Sides
 from lpbench.runs.schema import Shard
 from lpbench.workloads.cases import Case
 from lpbench.workloads.specs import VariantSpec
+from tests.support import pair_of
 
 
 def task(rows, k=0):
@@ -20,13 +23,15 @@ def task(rows, k=0):
     return Task(**case.subject_fields("v", CPU), case=case, limits={})
 
 
-def timed(durations, tasks, budget):
+def timed(durations, tasks, budget, **fields):
     calls = []
 
     class Scripted(Side):
         timers = property(lambda self: self)
 
-        def ask(self, task, job, slowdown):
+        def ask(self, task, job, _):
+            if task != "time_call":
+                return False
             calls.append((self.is_base, durations(self.is_base, job.case.rows)))
             return calls[-1][1]
 
@@ -43,7 +48,7 @@ def timed(durations, tasks, budget):
     pace = Pace(
         Observer(), lambda: None, 0, budget, lambda: sum(sample.seconds for _, sample in calls)
     )
-    time_paired(tasks, base, new, len(tasks), pace)
+    time_paired(tasks, base, new, Sides(*pair_of([], [], family=len(tasks), **fields)), pace)
     return [new.record[each] for each in tasks], [is_base for is_base, _ in calls], pace.elapsed()
 
 
@@ -59,6 +64,21 @@ def test_only_undecided_cases_get_more_processes_and_only_within_the_budget():
     assert [len(set(each.processes)) for each in (same, slower)] == [4, 8]
     assert len(set(noisy.processes)) > 8
     assert 6 <= elapsed < 8.4
+
+
+def test_a_case_that_would_block_goes_on_past_the_default_budget_to_its_cap():
+    def elapsed(noise, budget=None, **fields):
+        chance = random.Random(0)
+
+        def durations(is_base, _):
+            return Sample(1 if is_base else 1.04 * chance.lognormvariate(0, noise))
+
+        return timed(durations, [task(1)], budget, **fields)[2]
+
+    assert elapsed(0.02) < 52  # undecided, but it would pass
+    assert 5 * 52 <= elapsed(1) < 5 * 52 + 30
+    assert 52 <= elapsed(1, lenient=True) < 52 + 30
+    assert 70 <= elapsed(1, budget=70) < 70 + 30
 
 
 def test_the_sides_alternate_and_take_turns_to_go_first():

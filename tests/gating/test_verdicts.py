@@ -127,14 +127,6 @@ def test_a_run_of_which_nothing_could_be_judged_exits_3():
     assert paired(failed("crashed"), measured()).exit_code == 3
 
 
-def test_one_inconclusive_case_beside_a_decided_one_exits_3_only_when_strict():
-    both = [measured(), measured(case="b", ms=0, discarded=30)]
-    assert [judge(*pair_of(both, both, strict=strict)).exit_code for strict in (False, True)] == [
-        0,
-        3,
-    ]
-
-
 def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
     base, run = (
         run_of(measured(), reference_seconds=(1.0,)),
@@ -143,14 +135,9 @@ def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
     assert verdicts(judge(base, run))["latency"] == "inconclusive"
 
 
-def test_loosened_limits_and_new_waivers_are_reported():
-    verdict = paired(
-        measured(), measured(limits={"latency": 0.5}), waivers=(Waiver("a", "memory", "why"),)
-    )
-    assert verdict.notes == (
-        "the latency limit was loosened from 5% to 50% for 1 measurement",
-        "new waiver of memory for a: why",
-    )
+def test_a_new_waiver_is_reported():
+    verdict = paired(measured(), measured(), waivers=(Waiver("a", "memory", "why"),))
+    assert verdict.notes == ("new waiver of memory for a: why",)
 
 
 def test_a_memory_finding_shows_what_is_new_although_lines_moved():
@@ -214,8 +201,10 @@ def test_giving_up_the_top_k_is_lost_coverage():
 
 
 def test_memory_that_only_the_resident_set_sees_is_pointed_out():
-    (note,) = judge(None, run_of(measured(peak=MIB, peak_rss_bytes=200 * MIB))).notes
-    assert "its peak is understated" in note
+    (note,) = judge(
+        None, run_of(measured(peak=MIB, peak_rss_bytes=200 * MIB, retained_bytes=0))
+    ).notes
+    assert "is understated" in note
 
 
 def test_a_waiver_for_one_change_lapses_when_it_is_merged():

@@ -106,7 +106,7 @@ def program(seed, device):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_lifetimes_agree_with_the_measured_cpu_peak_to_the_byte(seed):
-    measured = profile_call(program(seed, "cpu"), "cpu")[1]
+    measured = profile_call(program(seed, "cpu"), "cpu").account
     assert predict(program(seed, "meta"), CPU, scratch=False).peak_bytes == measured.peak_bytes
 
 

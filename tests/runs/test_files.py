@@ -109,7 +109,7 @@ def test_the_stored_results_open_and_name_no_folder():
 
 def test_only_accepted_runs_are_baselines_and_the_best_fitting_one_is_taken():
     other = run_of(measured(), environment=MACHINE | {"cpu": "Chip B"})
-    path, _ = accept(other, Path("b"))
+    path, *_ = accept(other, Path("b"))
     accept(run_of(measured(peak=7)), Path("b"))
     saved("b/s-00000000.json", run_of(measured(peak=9), started="2030"))
     found = read_baselines(Path("b"), "s")
@@ -141,7 +141,7 @@ def test_accepting_a_part_keeps_the_rest():
         Path("b"),
         ("*/a",),
     )
-    path, _ = accept(run_of(measured("c", peak=3), selection=Selection(only=("c",))), Path("b"))
+    path, *_ = accept(run_of(measured("c", peak=3), selection=Selection(only=("c",))), Path("b"))
     assert [each.peak_bytes for each in read_run(path).measurements] == [2, 1, 3]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...basics.devices import PREDICTED
 from ...basics.errors import InputError, located, unknown
 from ...basics.files import require_file
 from ...measuring import requests
@@ -22,6 +23,7 @@ from ...workloads.suites.suite import Suite
 from ..options import Observer, Options
 from .places import locate
 from .record import Record
+from .resuming import EDITS
 from .schedule import cases_of_other_shards, choose_devices, list_tasks
 from .side import Side
 
@@ -69,6 +71,8 @@ class Bench:
         python = options.base_python if is_base and options.base_python else sys.executable
         if python not in self._launchers:
             preload = sorted({name for spec in specs.values() for name in spec.preload})
+            if PREDICTED in (options.devices or self.suite.devices):
+                preload.append("torch._dynamo")  # `meta` kernels import it, which takes seconds
             server = Server(python, self.suite.threads, tuple(preload))
             self._launchers[python] = Launcher.open(server, self._stack)
         tree = dataclasses.replace(
@@ -115,8 +119,12 @@ class Bench:
             waivers=self.suite.waivers,
             require=options.require,
             strict=options.strict,
+            lenient=options.lenient,
         )
         about: dict[str, Any] = self.repository.describe(commit) if self.repository else {}
+        about["data"] = {
+            EDITS: self.repository.digest_of_edits() if self.repository and not commit else ""
+        }
         return dataclasses.replace(run, **(about | fields))
 
     def _probe(self) -> Crew:

@@ -8,7 +8,9 @@ from ...basics.devices import PREDICTED
 from ...basics.errors import InputError
 from ...runs.schema import Measurement, Waiver
 from ...workloads.cases import Case
+from ...workloads.specs import VariantSpec
 from ...workloads.suites.suite import Suite, read_suite
+from ..revisions.changes import Changes, changes_since
 from ..revisions.copies import copy_of
 from ..revisions.git import Repository
 from .bench import Bench
@@ -22,15 +24,31 @@ class Revision:
     dropped: tuple[Measurement, ...]  # what its suite has and today's lacks
     waivers: tuple[Waiver, ...]
     notes: tuple[str, ...]
+    changes: Changes
 
 
-def at_revision(bench: Bench, repository: Repository, commit: str, is_base: bool) -> Revision:
+def at_revision(
+    bench: Bench, repository: Repository, commit: str, is_base: bool, candidate: str | None = None
+) -> Revision:
+    """`candidate` is the revision on the other side, if that is not the working tree."""
     folder = copy_of(repository, commit)
-    suite, notes = _suite_at(bench, repository, folder, commit)
-    specs = bench.suite.variants | (suite.variants if suite else {})
+    changes = changes_since(repository, commit, candidate)
+    suite, notes = _suite_at(bench, repository, folder, commit, changes)
+    specs = {
+        name: _where_it_was(spec, repository.root, folder, changes)
+        for name, spec in bench.suite.variants.items()
+    } | (suite.variants if suite else {})
     side = bench.side(specs, folder, is_base)
+    if (
+        suite
+        and (was := repository.root / suite.path.parent.relative_to(folder))
+        != bench.suite.path.resolve().parent
+    ):
+        side = replace(
+            side, setup=replace(side.setup, tree=replace(side.setup.tree, folder=str(was)))
+        )
     if suite is None:
-        return Revision(side, (), (), notes)
+        return Revision(side, (), (), notes, changes)
     tasks = _tasks_of(suite, bench)
     limits = {task.key: task.limits for task in tasks if is_base}
     side = replace(side, listed=frozenset(suite.variants), limits=limits)
@@ -46,27 +64,22 @@ def at_revision(bench: Bench, repository: Repository, commit: str, is_base: bool
         for task in tasks
         if reports_them and task.key not in current
     )
-    return Revision(side, dropped, suite.waivers, notes)
+    return Revision(side, dropped, suite.waivers, notes, changes)
 
 
-def provenance_notes(base: Side) -> list[str]:
-    """Say wherever the base ran something that is not the base's own."""
-    notes = []
-    if alike := [
-        name for name, found in base.record.origins.items() if not found.own and not found.borrowed
-    ]:
-        notes.append(f"no code of this repository ran on the base side for: {', '.join(alike)}")
-    for name, found in base.record.origins.items():
-        if found.own and found.borrowed:
-            files = ", ".join(found.borrowed)
-            notes.append(
-                f"the base lacks {files}, so {name} used the working tree's, over the "
-                "base's imports"
-            )
-    if base.record.shared:
-        files = ", ".join(base.record.shared)
-        notes.append(f"both sides share what git ignores, so changes in it are not seen: {files}")
-    return notes
+def _where_it_was(spec: VariantSpec, root: Path, folder: Path, changes: Changes) -> VariantSpec:
+    """For a variant that the revision's suite lacks, whose file has moved since."""
+    if not spec.file or not Path(spec.file).is_relative_to(root):
+        return spec
+    relative = Path(spec.file).relative_to(root)
+    earlier = None if (folder / relative).is_file() else changes.origin_of(relative)
+    return replace(spec, file=str(root / earlier)) if earlier else spec
+
+
+def _is_suite(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return path.suffix.lower() == ".toml" and bool(read_suite(path))
+    return False
 
 
 def _tasks_of(suite: Suite, bench: Bench) -> list[Task]:
@@ -80,13 +93,15 @@ def _tasks_of(suite: Suite, bench: Bench) -> list[Task]:
         source: Case(2**31, 1, 2**31, 0, source=Path(source.capture or source.model).name)
         for source in filter(None, (grid.source for grid in suite.grids))
     }
+    by_name = {source.names: case for source, case in bench.sources.items()}  # they may have moved
+    moved = {source: by_name[source.names] for source in stand_ins if source.names in by_name}
     with contextlib.suppress(InputError):  # it may ask for more than today's inputs hold
-        return list_tasks(suite, stand_ins | bench.sources, devices)
+        return list_tasks(suite, stand_ins | moved | bench.sources, devices)
     return list_tasks(suite, stand_ins, devices)
 
 
 def _suite_at(
-    bench: Bench, repository: Repository, folder: Path, commit: str
+    bench: Bench, repository: Repository, folder: Path, commit: str, changes: Changes
 ) -> tuple[Suite | None, tuple[str, ...]]:
     path = bench.suite.path.resolve()
     if not path.is_relative_to(repository.root):
@@ -94,8 +109,11 @@ def _suite_at(
     relative = path.relative_to(repository.root)
     consequence = "so both sides use today's options, and dropped cases are not noticed"
     if not (folder / relative).is_file():
-        return None, (f"{commit[:10]} has no {relative}, {consequence}",)
+        suites = [each for each in changes.deleted if _is_suite(folder / each)]
+        if not (earlier := changes.origin_of(relative) or (len(suites) == 1 and suites[0])):
+            return None, (f"{commit[:10]} has no {relative}, {consequence}",)
+        relative = earlier
     try:
-        return read_suite(folder / relative, path.parent), ()
+        return read_suite(folder / relative, (repository.root / relative).parent), ()
     except InputError:
         return None, (f"{relative} cannot be read at {commit[:10]}, {consequence}",)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...measuring.protocol import Origins, Sample
+from ...measuring.protocol import Imported, Origins, Sample
 from ...runs.parts import Key, Status, Subject
 from ...runs.schema import Measurement, Run
 from ..options import Observer
@@ -15,6 +15,9 @@ class Record:
         self._observer = observer
         self._measurements: dict[Key, Measurement] = {}
         self._origins: dict[str, Origins] = {}
+        self._imported: dict[str, Imported] = {}
+        self._digests: dict[Key, tuple[int, ...]] = {}
+        self._data: dict[str, str] = {}
         self._sources: dict[str, str] = {}
         self._shared: set[str] = set()
         self._reference_seconds: list[float] = []
@@ -36,6 +39,14 @@ class Record:
     def origins(self) -> Mapping[str, Origins]:
         """Of each variant, on its first case."""
         return self._origins
+
+    @property
+    def imported(self) -> Mapping[str, Imported]:
+        return self._imported
+
+    def digest(self, subject: Subject) -> tuple[int, ...]:
+        """Of its checked output. A resumed run has none."""
+        return self._digests.get(subject.key, ())
 
     @property
     def sources(self) -> Mapping[str, str]:
@@ -75,9 +86,16 @@ class Record:
             )
         )
 
+    def add_digest(self, subject: Subject, digest: tuple[int, ...]) -> None:
+        self._digests[subject.key] = digest
+
+    def add_imported(self, variant: str, imported: Imported) -> None:
+        self._imported[variant] = imported
+
     def add_origins(self, variant: str, loaded: Origins) -> None:
         self._origins.setdefault(variant, loaded)
         self._sources |= loaded.own
+        self._data = loaded.data | self._data
         self._shared.update(loaded.shared)
 
     def add_reference(self, seconds: float) -> None:
@@ -89,6 +107,7 @@ class Record:
 
     def restore(self, saved: Run) -> None:
         self._sources |= saved.sources
+        self._data |= saved.data
         self._reference_seconds += saved.reference_seconds
         self.add_totals("before resuming", saved.totals)
         for each in saved.measurements:
@@ -102,6 +121,7 @@ class Record:
             header,
             measurements=(*(self[each] for each in order if each in self), *header.measurements),
             sources=dict(sorted(self._sources.items())),
+            data=dict(sorted((self._data | header.data).items())),
             reference_seconds=self.reference_seconds,
             totals=dict(sum(map(Counter, self._totals.values()), Counter())),
         )

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...basics.errors import InputError
-from ...basics.files import file_digest
+from ...basics.files import file_digest, stamp
 from ...runs.comparability import fingerprint
 from ...runs.schema import Run
 from .side import Side
 
+EDITS = "git diff"  # in a run's `data`, the digest of every uncommitted edit
 _SAME = {
     "suite_digest": "the suite file",
     "commit": "the commit",
@@ -19,7 +20,10 @@ _SAME = {
 }
 
 
-def restore(side: Side, saved: Run, fresh: Run) -> None:
+def can_restore(side: Side, saved: Run, fresh: Run) -> bool:
+    """False if it must be measured again. Raises `InputError` if it is another run altogether."""
+    if EDITS not in saved.data:  # from a release that did not record what else it depends on
+        return False
     changed = [
         what for field, what in _SAME.items() if getattr(saved, field) != getattr(fresh, field)
     ]
@@ -28,7 +32,9 @@ def restore(side: Side, saved: Run, fresh: Run) -> None:
     changed += changed_sources(side, saved.sources)
     if changed:
         raise InputError(f"cannot resume, since {changed[0]} has changed; run without --resume")
-    side.record.restore(saved)
+    root = Path(side.setup.tree.revision or side.setup.tree.root)
+    found = {name: stamp(root / name) for name in saved.data if (root / name).is_file()}
+    return saved.data == found | fresh.data
 
 
 def changed_sources(side: Side, sources: Mapping[str, str]) -> list[str]:

@@ -9,8 +9,8 @@ from ...basics.errors import InputError
 from ...gating.judging import judge
 from ...gating.verdict import severity
 from ...metrics import GAUGES
-from ...metrics.coverage import COVERAGE
 from ...metrics.findings import DECIDED, Finding
+from ...metrics.output import OUTPUT
 from ...metrics.reasons import Cause, Reason
 from ...reporting.explaining import message
 from ...runs.parts import Key, Status
@@ -45,20 +45,26 @@ def bisect(suite: Suite, good: str, bad: str, options: Options, observer: Observ
         assert base is not None
         statuses.update({(commit, each.key): each.status for each in run.measurements})
         broken = {each.key for each in base.measurements if each.is_broken}
+        base = dataclasses.replace(
+            base, measurements=tuple(map(_without_budgets, base.measurements))
+        )
         changed = tuple(_without_budgets(m) for m in run.measurements if m.key not in broken)
         found = judge(base, dataclasses.replace(run, measurements=changed, waivers=())).findings
-        return sorted((f for f in found if f.metric != COVERAGE.name), key=severity)
+        return sorted((f for f in found if f.metric in (*GAUGES, OUTPUT.name)), key=severity)
 
     observer.stage("bisecting", 1 + (len(commits) - 1).bit_length())
     overall = findings(bad, options)
     if not overall or not overall[0].fails:
-        if not any(each.verdict in DECIDED and each.metric in GAUGES for each in overall):
+        if not any(
+            each.verdict in DECIDED and each.metric in (options.chosen or GAUGES)
+            for each in overall
+        ):
             raise InputError("nothing could be compared between GOOD and BAD; check that both run")
         return Bisection(None, (), (), None)
     target = overall[0]
     observer.step(f"{bad[:10]} is bad: {target.metric} of {target.name}")
     metrics = (target.metric,) if target.metric in GAUGES else ()
-    narrowed = dataclasses.replace(options, only=(glob.escape(target.name),), metrics=metrics)
+    narrowed = dataclasses.replace(options, only=(glob.escape(target.name),)).measuring(metrics)
     seen = {bad: target}
 
     def is_bad(commit: str) -> bool | None:

@@ -34,6 +34,8 @@ def check_edges(
     observer.stage("checking", len(edges) * len(dtypes) * len(devices))
     results = []
     for device, dtype, name in itertools.product(devices, dtypes, edges):
+        if spec.static_weights:  # a process may give it only one head
+            crew.stop()
         try:
             crew.ask(requests.check_edge, spec, name, dtype, device)
             results.append(EdgeResult(name, dtype, device, "ok"))

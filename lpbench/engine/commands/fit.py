@@ -6,7 +6,7 @@ from ...basics.errors import InputError
 from ...capacity.search import Fit, Probe, search
 from ...measuring import requests
 from ...measuring.parent.crew import Crew
-from ...measuring.protocol import Fault, Job
+from ...measuring.protocol import Fault, Imported, Job
 from ..options import Observer
 
 
@@ -45,9 +45,9 @@ def _probe(crew: Crew, job: Job, rows: int) -> Probe:
     sized = job.with_case(rows=rows)
     try:
         if job.device.is_predicted:
-            found = crew.ask(requests.inspect, sized, meter=True, both_checks=False)
+            found = crew.ask(requests.inspect, sized, True, Imported()).figures
         else:
-            found = crew.ask(requests.measure_peak, sized)
+            found = crew.ask(requests.measure_peak, sized, crew.ask(requests.load, job.variant))
     except Fault as fault:
         if fault.status != "oom":
             raise Fault(fault.status, f"at {rows} rows: {fault.reason}") from None

@@ -10,8 +10,12 @@ from ...measuring.protocol import Inspection, Job
 
 def predict(crew: Crew, job: Job) -> Inspection:
     crew.ask(requests.load, job.variant)
-    return crew.ask(requests.predict, job)
+    return crew.ask(requests.predict, job).figures
 
 
 def measure_on(card: Device, crew: Crew, job: Job) -> int | None:
-    return crew.ask(requests.measure_peak, dataclasses.replace(job, device=card)).peak_bytes
+    crew.stop()  # what the prediction has cached holds no values
+    imported = crew.ask(requests.load, job.variant)
+    return crew.ask(
+        requests.measure_peak, dataclasses.replace(job, device=card), imported
+    ).peak_bytes

@@ -52,7 +52,7 @@ def run_pair(
             side = bench.side(suite.variants)
         else:
             side = at_revision(bench, repository, candidate, is_base=False).side
-        revision = at_revision(bench, repository, commit, is_base=True)
+        revision = at_revision(bench, repository, commit, is_base=True, candidate=candidate)
         environment, notes = bench.environment, revision.notes
         if options.base_python:
             environment = revision.side.inspectors.ask(requests.survey).environment
@@ -73,6 +73,6 @@ def run_pair(
             waivers=revision.waivers,
             **shared,
         )
-        base = Entry(revision.side, base_header)
+        base = Entry(revision.side, base_header, revision.changes)
         new = Entry(side, bench.header(candidate, side="new", notes=notes, **shared))
         return measure(bench, base, new, started, output)

@@ -6,20 +6,25 @@ import json
 import math
 import os
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 from ...basics.errors import InputError
 from ...basics.files import read_text, write_atomically
 from ...gating.judging import judge
+from ...gating.policy import UNSEEN, waived_as
+from ...gating.verdict import Verdict
 from ...metrics.findings import Finding
 from ...metrics.output import OUTPUT
 from ...metrics.reasons import Cause
+from ...metrics.rules import RULES
 from ...reporting.explaining import message
-from ...runs.schema import Run
+from ...runs.schema import Run, Waiver
 from ...workloads.suites.suite import MOST_BYTES, read_suite
 from ..bench.places import tree_around
 
 MOST_NOISE = 0.15  # of a latency ratio: the room that a waiver leaves for the next run
+_BUDGETS = (Cause.OVER_BUDGET, Cause.OUT_OF_BUDGET)
 
 
 def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -> int:
@@ -29,17 +34,23 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
     suite = read_suite(path)
     if suite.name != run.suite:
         raise InputError(f"this is a run of {run.suite}, not of {path}; name its file with --suite")
-    failures = [
-        f
-        for f in judge(base, run).failures
-        if f.metric != OUTPUT.name and (not only or f.matches(only))
-    ]
-    if over := next((f for f in failures if f.reason.cause is Cause.OVER_BUDGET), None):
+
+    def waivable_with(waivers: tuple[Waiver, ...]) -> list[Finding]:
+        verdict = judge(base, replace(run, waivers=run.waivers + waivers))
+        return [each for each in waivable(verdict) if not only or each.matches(only)]
+
+    # Rules first: once they are waived, the new limits judge the rest.
+    loosened = [each for each in waivable_with(()) if each.metric == RULES.name]
+    names = (each.name if only else each.variant for each in loosened)
+    rules = tuple(Waiver(glob.escape(name), RULES.name, reason) for name in dict.fromkeys(names))
+    rest = waivable_with(rules)
+    if over := next((f for f in rest if f.reason.cause in _BUDGETS), None):
         raise InputError(f"{over.name}: {message(over)}; raise that budget in {path} instead")
-    if not failures:
+    waivers = [*rules, *(_waiver(each, reason) for each in rest)]
+    if not waivers:
         raise InputError("this run has no regression that can be waived")
     text = read_text(path, MOST_BYTES)
-    entries = dict.fromkeys(_entry(finding, reason) for finding in failures)
+    entries = dict.fromkeys(map(_entry, waivers))
     added = [entry for entry in entries if entry not in text]
     if not added:
         raise InputError(f"{path} has these waivers already; for a new change, give a new reason")
@@ -58,6 +69,11 @@ def waive(path: Path, base: Run, run: Run, reason: str, only: tuple[str, ...]) -
     return len(added)
 
 
+def waivable(verdict: Verdict) -> list[Finding]:
+    unseen = (each for each in verdict.unsettled if each.reason.cause in UNSEEN)
+    return [*(each for each in verdict.failures if each.metric != OUTPUT.name), *unseen]
+
+
 def suite_to_edit(run: Run) -> Path:
     """The run's suite file in the current repository, and never an installed copy."""
     path = Path(tree_around(Path.cwd().resolve())[0].root) / run.suite_file
@@ -68,11 +84,17 @@ def suite_to_edit(run: Run) -> Path:
     return Path(os.path.relpath(path))
 
 
-def _entry(finding: Finding, reason: str) -> str:
-    fields = {"case": glob.escape(finding.name), "metric": finding.metric, "reason": reason}
-    if finding.ratio is not None:
-        noisy = min(finding.high or finding.ratio, finding.ratio * (1 + MOST_NOISE))
-        ceiling = noisy * (1 + (finding.limit or 0))
-        fields["up_to"] = f"{math.ceil((ceiling - 1) * 100)}%"
+def _waiver(finding: Finding, reason: str) -> Waiver:
+    waiver = Waiver(glob.escape(finding.name), waived_as(finding) or finding.metric, reason)
+    if finding.ratio is None:
+        return waiver
+    noisy = min(finding.high or finding.ratio, finding.ratio * (1 + MOST_NOISE))
+    return replace(waiver, up_to=noisy * (1 + (finding.limit or 0)) - 1)
+
+
+def _entry(waiver: Waiver) -> str:
+    fields = {"case": waiver.case, "metric": waiver.metric, "reason": waiver.reason}
+    if waiver.up_to is not None:
+        fields["up_to"] = f"{max(0, math.ceil(waiver.up_to * 100))}%"
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
     return "\n".join(["[[waive]]", *lines, "once = true", ""])

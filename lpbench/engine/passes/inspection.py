@@ -1,11 +1,15 @@
-"""The first pass: check every output and meter every peak."""
+"""The first pass: check every output and meter every peak.
+
+What a process has run can change what the next call costs. So the sides take each measurement
+together, and whenever one needs a fresh worker, both get one.
+"""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
 from ...basics.errors import InputError
 from ...measuring import requests
-from ...measuring.protocol import Fault, Origins
+from ...measuring.protocol import Fault, Inspected
 from ...runs.schema import Measurement
 from ..bench.schedule import Task
 from ..bench.side import Side
@@ -15,62 +19,87 @@ from ..options import Observer
 def inspect_all(
     tasks: list[Task], sides: list[Side], meter: bool, observer: Observer, save: Callable[[], None]
 ) -> None:
-    pending = [(side, task) for side in sides for task in tasks if task not in side.record]
+    pending = [task for task in tasks if any(task not in side.record for side in sides)]
     observer.stage("checking", len(pending))
-    for index, (side, task) in enumerate(pending):
-        if index and side is not pending[index - 1][0]:
-            pending[index - 1][
-                0
-            ].inspectors.stop()  # its inputs and cached blocks would crowd this side
-        side.record.add(found := _inspect(side, task, meter))
-        base = " (base)" if side.is_base else ""
-        observer.step(f"{task.name}{base}: {found.status}")
+    for task in pending:
+        if any(_runs(side, task) and task.variant not in side.record.origins for side in sides):
+            _restart(sides)  # in a fresh process, whatever is loaded was loaded for this variant
+        found = [_inspect_fairly(side, sides, task, meter) for side in sides]
+        if (
+            any(needs_restart for _, needs_restart in found)
+            or len({_runs(s, task) for s in sides}) > 1
+        ):
+            _restart(sides)
+        for side, (measurement, _) in zip(sides, found, strict=True):
+            side.record.add(measurement)
+        observer.step(f"{task.name}: {found[0][0].status}")
         save()
+    _restart(sides)
+
+
+def _restart(sides: list[Side]) -> None:
     for side in sides:
         side.inspectors.stop()
 
 
-def _inspect(side: Side, task: Task, meter: bool) -> Measurement:
-    spec, crew = side.specs[task.variant], side.inspectors
-    if not spec.runs_on(task.device):
-        reason = f"it runs only on {', '.join(spec.devices)}"
-        return side.measurement(task, status="skipped", reason=reason)
+def _runs(side: Side, task: Task) -> bool:
+    return side.specs[task.variant].runs_on(task.device)
+
+
+def _inspect_fairly(
+    side: Side, sides: list[Side], task: Task, meter: bool
+) -> tuple[Measurement, bool]:
+    """Also whether the workers are now unfit for the next measurement."""
+    if not _runs(side, task):
+        reason = f"it runs only on {', '.join(side.specs[task.variant].devices)}"
+        return side.measurement(task, status="skipped", reason=reason), False
+    found = _inspect(side, task, meter)
+    if found[0].status == "oom" and sides[1:]:  # the other side's worker may have crowded it out
+        _restart(sides)
+        found = _inspect(side, task, meter)[0], True
+        _restart(sides)
+    return found
+
+
+def _inspect(side: Side, task: Task, meter: bool) -> tuple[Measurement, bool]:
     at_revision = bool(side.setup.tree.revision)
-    if at_revision and task.variant not in side.record.origins:
-        crew.stop()  # in a fresh process, whatever is loaded was loaded for this variant
     try:
-        found = crew.ask(requests.inspect, side.job(task), meter, both_checks=not side.is_base)
-        loaded = crew.ask(requests.origins)
+        found = _ask(side, task, meter)
     except InputError as error:
         if not at_revision:
             raise
-        return _unloadable(side, task, error)
+        return _unloadable(side, task, error), True
     except Fault as fault:
         if at_revision and fault.lacks_module:
-            return _unloadable(side, task, fault)
-        return side.measurement(task, status=fault.status, reason=fault.reason)
-    if loaded.installed and not side.setup.tree.own_environment:
-        raise InputError(
-            f"{task.variant} imports an installed copy of this repository ({loaded.installed[0]}), "
-            "so both sides would run the same code; install it with `pip install -e`, or give "
-            "the base an environment of its own with --base-python"
-        )
-    side.record.add_origins(task.variant, loaded)
-    if _is_all_new(side.record.origins[task.variant]):
+            return _unloadable(side, task, fault), True
+        return side.measurement(task, status=fault.status, reason=fault.reason), True
+    if side.record.origins[task.variant].is_all_new:
         reason = "new: none of its code is in the base"
-        return side.measurement(task, status="skipped", reason=reason)
-    return side.measurement(task, status="ok", **vars(found))
+        return side.measurement(task, status="skipped", reason=reason), found.left_state
+    side.record.add_digest(task, found.digest)
+    status = "wrong" if found.wrong else "ok"
+    return side.measurement(
+        task, status=status, reason=found.wrong, **vars(found.figures)
+    ), found.left_state
+
+
+def _ask(side: Side, task: Task, meter: bool) -> Inspected:
+    crew, job, record = side.inspectors, side.job(task), side.record
+    if job.variant.static_weights:  # a process may give it only one head
+        crew.stop()
+    if task.variant not in record.imported:
+        record.add_imported(task.variant, crew.ask(requests.load, job.variant))
+    found = crew.ask(requests.inspect, job, meter, record.imported[task.variant])
+    record.add_origins(task.variant, crew.ask(requests.origins))
+    if not job.variant.static_weights or task.predicted or found.wrong:
+        return found
+    crew.stop()
+    error = crew.ask(requests.check_other_values, job)
+    figures = replace(found.figures, error=found.figures.error or error)
+    return replace(found, figures=figures, left_state=True)
 
 
 def _unloadable(side: Side, task: Task, error: Exception) -> Measurement:
     if task.variant in side.listed:  # it ran once, so something that it needs has gone
         return side.measurement(task, status="crashed", reason=f"it cannot be loaded: {error}")
     return side.measurement(task, status="skipped", reason=f"new: the base cannot run it ({error})")
-
-
-def _is_all_new(origins: Origins) -> bool:
-    """An adapter alone may be new. With new helpers too, a package's bare entry proves nothing."""
-    own = [
-        name for name in origins.own if len(origins.borrowed) < 2 or Path(name).stem != "__init__"
-    ]
-    return bool(origins.borrowed) and not own

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...basics.errors import InputError
-from ...metrics.metric import Source
+from ...metrics.metric import Sides, Source
 from ...runs.schema import Run
+from ..bench import provenance
 from ..bench.bench import Bench
-from ..bench.other_revision import provenance_notes
 from ..bench.output import Output, Pair
-from ..bench.resuming import changed_sources, restore
+from ..bench.resuming import can_restore, changed_sources
 from ..bench.side import Side
+from ..revisions.changes import Changes
 from .inspection import inspect_all
-from .timing import Pace, time_paired, time_plain
+from .pairing import time_paired
+from .timing import Pace, time_plain
 
 
 @dataclass(frozen=True)
@@ -21,35 +23,46 @@ class Entry:
 
     side: Side
     header: Run
+    changes: Changes | None = None  # from a base to the other side
 
 
 def measure(
     bench: Bench, base: Entry | None, new: Entry, started: float, output: Output | None = None
 ) -> Pair:
+    met = 0  # variants whose origins have been looked at
+
     def snapshot(complete: bool = False) -> Pair:
         if complete and (edited := changed_sources(new.side, new.side.record.sources)):
             raise InputError(f"{edited[0]} changed while it was being measured; run again")
-        notes = (*new.header.notes, *(provenance_notes(base.side) if base else ()))
+        notes = (*new.header.notes, *(provenance.notes(base.side) if base else ()))
         run = new.side.record.as_run(
             replace(new.header, complete=complete, notes=notes), bench.tasks
         )
         if base is None:
             return None, run
-        return base.side.record.as_run(replace(base.header, complete=complete), bench.tasks), run
+        old = base.side.record.as_run(replace(base.header, complete=complete), bench.tasks)
+        return provenance.with_doubts(
+            old, base.side, new.side, base.changes
+        ) if base.changes else old, run
+
+    def is_unvetted() -> bool:
+        """Then it is not saved, or `--resume` would take it on trust."""
+        return bool(base and base.changes and met < len(base.side.record.origins))
+
+    def checkpoint() -> None:
+        nonlocal met
+        if base and base.changes and is_unvetted():
+            provenance.refuse_installed_copies(base.side, base.changes)
+            met = len(base.side.record.origins)
+        if output:
+            output.save(snapshot)
 
     if output and bench.options.resume and (saved := output.previous()):
-        restore(new.side, saved[1], new.header)
-        if base and saved[0]:
-            restore(base.side, saved[0], base.header)
-        elif base:
-            raise InputError(
-                "cannot resume, since the base side's file is gone; run without --resume"
-            )
-    save: Callable[[], None] = (lambda: output.save(snapshot)) if output else lambda: None
+        _resume(bench, base, new, saved)
     try:
-        _both_passes(bench, base.side if base else None, new.side, save, started)
+        _both_passes(bench, base, new, checkpoint, started)
     except BaseException:
-        if output and len(new.side.record):
+        if output and len(new.side.record) and not is_unvetted():
             output.save_last(snapshot())
         raise
     finished = snapshot(complete=True)
@@ -58,17 +71,28 @@ def measure(
     return finished
 
 
+def _resume(bench: Bench, base: Entry | None, new: Entry, saved: Pair) -> None:
+    can = can_restore(new.side, saved[1], new.header)
+    if base and not saved[0]:
+        raise InputError("cannot resume, since the base side's file is gone; run without --resume")
+    if base and saved[0] and can and (can := can_restore(base.side, saved[0], base.header)):
+        base.side.record.restore(saved[0])
+    if can:
+        new.side.record.restore(saved[1])
+    else:
+        bench.observer.note("files have changed since the saved run, so all is measured again")
+
+
 def _both_passes(
-    bench: Bench, base: Side | None, new: Side, save: Callable[[], None], started: float
+    bench: Bench, base: Entry | None, new: Entry, save: Callable[[], None], started: float
 ) -> None:
     options = bench.options
-    sides = [new, base] if base else [new]
+    sides = [new.side, base.side] if base else [new.side]
     inspect_all(bench.tasks, sides, options.needs(Source.METER), bench.observer, save)
     if options.needs(Source.CLOCK):
-        pace = Pace(
-            bench.observer, save, started, options.budget_seconds or bench.suite.budget_seconds
-        )
+        budget = options.budget_seconds or bench.suite.budget_seconds
+        pace = Pace(bench.observer, save, started, budget)
         if base:
-            time_paired(bench.tasks, base, new, bench.family, pace)
+            time_paired(bench.tasks, base.side, new.side, Sides(base.header, new.header), pace)
         else:
-            time_plain(bench.tasks, new, bench.suite.processes, pace)
+            time_plain(bench.tasks, new.side, bench.suite.processes, pace)

@@ -4,22 +4,17 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ...measuring import requests
 from ...measuring.protocol import Fault, Sample
-from ...metrics.latency import LATENCY
-from ...metrics.statistics import CONFIRMING, LOOKS, Estimate, judge_paired, pair_logs
 from ..bench.schedule import Task
 from ..bench.side import Side
 from ..options import Observer
 
 PROCESS_SECONDS = 0.07  # of samples, for each measurement in each process
 MOST_ROUNDS = 12
-BUDGET_SECONDS = 52.0  # a paired gate's default, which keeps it under a minute ...
-BUDGET_FACTOR = 1.75  # ... unless its first look takes longer: then this many times that
-SUSPECT_SHARE = 0.25  # the end of the budget is kept for cases that look slower than the limit
 
 Slot = tuple[Side, Task]
 
@@ -49,9 +44,9 @@ def time_plain(tasks: list[Task], side: Side, processes: int, pace: Pace) -> Non
         for group in cases:
             turn = process % len(group)
             slots = [
-                (side, task) for task in group[turn:] + group[:turn] if _due(side, task, process)
+                (side, task) for task in group[turn:] + group[:turn] if is_due(side, task, process)
             ]
-            _time_together(slots, process)
+            time_together(slots, process)
             pace.observer.step(f"{group[0].case_id}, process {process + 1} of {processes}")
             pace.save()
         if len(side.record.reference_seconds) <= process:
@@ -60,51 +55,7 @@ def time_plain(tasks: list[Task], side: Side, processes: int, pace: Pace) -> Non
         side.timers.stop()
 
 
-def time_paired(tasks: list[Task], base: Side, new: Side, family: int, pace: Pace) -> None:
-    """The sides take turns, call by call. Further processes go only to undecided cases."""
-    budget = pace.budget_seconds
-
-    def estimate(task: Task) -> Estimate:
-        logs = pair_logs(base.record[task], new.record[task])
-        return judge_paired(logs, LATENCY.limit_of(new.record[task]), family)
-
-    def affordable(task: Task, process: int) -> bool:
-        found = estimate(task)
-        if process < LOOKS[0] or found.confirming:
-            return True
-        suspect = (found.ratio or 0) > 1 + LATENCY.limit_of(new.record[task])
-        return pace.elapsed() < (budget or 0) * (1 if suspect else 1 - SUSPECT_SHARE)
-
-    pending, done = [task for task in tasks if not task.predicted], 0
-    for process in range(LOOKS[-1] + CONFIRMING):
-        if process == LOOKS[0] and budget is None:
-            budget = max(BUDGET_SECONDS, BUDGET_FACTOR * pace.elapsed())
-        pending = [
-            t
-            for t in pending
-            if base.record.is_ok(t) and new.record.is_ok(t) and estimate(t).wanted
-        ]
-        pending = [task for task in pending if affordable(task, process)]
-        if not pending:
-            break
-        ahead = sum(max(1, estimate(task).wanted - process) for task in pending)
-        pace.observer.stage("timing", done + ahead)
-        sides = (base, new) if process % 2 else (new, base)
-        for task in pending:
-            if _due(new, task, process) and affordable(task, process):
-                _time_together([(side, task) for side in sides], process, paired=True)
-                pace.save()
-            done += 1
-            pace.observer.step(f"{task.name}, pair {process + 1}")
-        base.timers.stop()
-        new.timers.stop()
-    # What has no base to pair with still gets its figures, for the table and for its budget.
-    alone = [task for task in tasks if not base.record.is_ok(task)]
-    if any(new.record.is_ok(task) and not task.predicted for task in alone):
-        time_plain(alone, new, LOOKS[0], pace)
-
-
-def _due(side: Side, task: Task, process: int) -> bool:
+def is_due(side: Side, task: Task, process: int) -> bool:
     """False for what a resumed run has timed already."""
     return side.record.is_ok(task) and max(side.record[task].processes, default=-1) < process
 
@@ -112,26 +63,48 @@ def _due(side: Side, task: Task, process: int) -> bool:
 class _Lost(Exception):
     """A worker died, and the others' warm-up with it."""
 
+    def __init__(self, slot: Slot, fault: Fault) -> None:
+        self.slot, self.fault = slot, fault
 
-def _time_together(slots: list[Slot], process: int, paired: bool = False) -> None:
+
+def time_together(slots: list[Slot], process: int, paired: bool = False) -> None:
+    """One process's samples of each slot, taken in turns."""
+    is_static = any(side.specs[task.variant].static_weights for side, task in slots)
     while slots:
-        with contextlib.suppress(_Lost):
+        if is_static:  # a process may give such a variant only one head
+            _restart(slots)
+        try:
             return _take_turns(slots, process, paired)
+        except _Lost as lost:
+            _restart(slots)
+            if paired and lost.fault.status == "oom":  # the other side may have crowded it out
+                return _one_at_a_time(slots, process)
+            side, task = lost.slot
+            side.record.fail(task, lost.fault.status, f"while being timed: {lost.fault.reason}")
         slots = [] if paired else [(side, task) for side, task in slots if side.record.is_ok(task)]
     return None
 
 
+def _one_at_a_time(slots: list[Slot], process: int) -> None:
+    for slot in slots:
+        time_together([slot], process)
+        _restart([slot])
+
+
+def _restart(slots: list[Slot]) -> None:
+    for side, _ in slots:
+        side.timers.stop()
+
+
 def _take_turns(slots: list[Slot], process: int, paired: bool) -> None:
+    earlier = [side.record[task].median_seconds for side, task in slots]
     warmups = [[_sample(slot).seconds] for slot in slots]
-    for slot, warmup in zip(slots, warmups, strict=True):
-        # The first call may have loaded or compiled something, and so says little.
-        earlier = slot[0].record[slot[1]].median_seconds
-        if earlier is None or earlier < PROCESS_SECONDS / 2:
+    # The first call may have loaded or compiled something, and so says little.
+    is_quick = [seconds is None or seconds < PROCESS_SECONDS / 2 for seconds in earlier]
+    for slot, warmup, again in zip(slots, warmups, is_quick, strict=True):
+        if any(is_quick) if paired else again:
             warmup.append(_sample(slot).seconds)
-    typical = [
-        side.record[task].median_seconds or min(warmup)
-        for (side, task), warmup in zip(slots, warmups, strict=True)
-    ]
+    typical = [seconds or min(warmup) for seconds, warmup in zip(earlier, warmups, strict=True)]
     counts = [min(MOST_ROUNDS, math.ceil(PROCESS_SECONDS / seconds)) for seconds in typical]
     if paired:
         counts = [min(counts)] * len(slots)
@@ -140,15 +113,34 @@ def _take_turns(slots: list[Slot], process: int, paired: bool) -> None:
         for slot, count, taken in zip(slots, counts, samples, strict=True):
             if round_ < count:
                 taken.append(_sample(slot))
+    took_oracle = [_check_again(slot) for slot in slots if process == 0]
     for (side, task), warmup, taken in zip(slots, warmups, samples, strict=True):
         side.record.add_samples(task, process, warmup, taken)
+        if task.device.is_card:
+            with contextlib.suppress(Fault):
+                side.timers.ask(requests.release)
+    if any(took_oracle):
+        _restart(slots)
 
 
 def _sample(slot: Slot) -> Sample:
     side, task = slot
-    slowdown = side.slowdowns.get(task.key, 0.0)
+    with _lost_on_fault(slot):
+        return side.timers.ask(
+            requests.time_call, side.job(task), side.slowdowns.get(task.key, 0.0)
+        )
+
+
+def _check_again(slot: Slot) -> bool:
+    """Whether that took the oracle, which leaves a worker unlike the other side's."""
+    side, task = slot
+    with _lost_on_fault(slot):
+        return side.timers.ask(requests.check_again, side.job(task), side.record.digest(task))
+
+
+@contextlib.contextmanager
+def _lost_on_fault(slot: Slot) -> Iterator[None]:
     try:
-        return side.timers.ask(requests.time_call, side.job(task), slowdown)
+        yield
     except Fault as fault:
-        side.record.fail(task, fault.status, f"while being timed: {fault.reason}")
-        raise _Lost from None
+        raise _Lost(slot, fault) from None

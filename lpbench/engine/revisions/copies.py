@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...basics.errors import InputError
@@ -13,13 +14,17 @@ from .git import Repository
 
 KEPT_REVISIONS = 8
 IN_USE_SECONDS = 24 * 3600  # a copy this fresh may be serving another gate
+_SUBMODULE = "160000"  # git's mode for one
 _LINKS = ".lpbench-links"
 
 
 def copy_of(repository: Repository, commit: str) -> Path:
     """The commit's files, cached, so that what was compiled there is compiled once."""
     cache = cache_folder() / "revisions"
-    folder = cache / f"{commit[:16]}-{text_digest(str(repository.root))}"
+    # A copy has only the submodules that were checked out when it was made.
+    folder = (
+        cache / f"{commit[:16]}-{text_digest(repr([repository.root, *_submodules(repository)]))}"
+    )
     try:
         cache.mkdir(parents=True, exist_ok=True)
         if not folder.is_dir():
@@ -38,13 +43,25 @@ def copy_of(repository: Repository, commit: str) -> Path:
     return folder.resolve()
 
 
+def _submodules(repository: Repository) -> Iterator[Path]:
+    for entry in (
+        repository.listed("ls-files", "--stage")
+        if (repository.root / ".gitmodules").exists()
+        else ()
+    ):
+        about, _, path = entry.partition("\t")
+        if about.startswith(_SUBMODULE) and (repository.root / path / ".git").exists():
+            yield repository.root / path
+            yield from _submodules(Repository(repository.root / path))
+
+
 def _extract(repository: Repository, commit: str, folder: Path, index: Path) -> None:
     folder.mkdir(exist_ok=True)
     repository.git("read-tree", commit, index=index)
     repository.git("checkout-index", "--all", f"--prefix={folder}/", index=index)
     for entry in repository.git("ls-files", "--stage", "-z", index=index).split("\0"):
         about, _, path = entry.partition("\t")
-        if about.startswith("160000") and (repository.root / path / ".git").exists():
+        if about.startswith(_SUBMODULE) and (repository.root / path / ".git").exists():
             index.unlink()
             _extract(Repository(repository.root / path), about.split()[1], folder / path, index)
 

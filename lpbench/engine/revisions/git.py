@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...basics.errors import InputError
+from ...basics.files import text_digest
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Repository:
         if done.returncode:
             raise InputError(f"git {arguments[0]} failed: {os.fsdecode(done.stderr).strip()}")
         return os.fsdecode(done.stdout).rstrip("\n")
+
+    def listed(self, command: str, *arguments: str) -> list[str]:
+        return [word for word in self.git(command, "-z", *arguments).split("\0") if word]
+
+    def digest_of_edits(self) -> str:
+        """Changes when any tracked file in the working tree does."""
+        with contextlib.suppress(InputError):  # nothing is committed yet
+            flags = "--binary", "--no-ext-diff", "--no-textconv", "--submodule=diff"
+            return text_digest(self.git("diff", *flags, "HEAD", "--"))
+        return ""
 
     def commit(self, reference: str) -> str:
         with contextlib.suppress(InputError):

@@ -10,6 +10,7 @@ from ..protocol import Fault
 
 # Native code that cannot allocate prints one of these and aborts. Nothing else tells the cause.
 _LAST_WORDS_OF_OOM = ("bad_alloc", "out of memory", "memory allocation")
+_PROFILER = re.compile(r"\] profiler_st|(record_function|observer)\.cpp")  # its own chatter
 
 
 def explain(code: int, log: Path, timeout_seconds: float, system_killed: bool) -> Fault:
@@ -38,6 +39,6 @@ def last_line(log: Path) -> str:
     with contextlib.suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2000))
         lines = file.read().decode(errors="replace").splitlines()
-        said = [line.strip() for line in lines if line.strip() and "] profiler_st" not in line]
+        said = [line.strip() for line in lines if line.strip() and not _PROFILER.search(line)]
         return said[-1][:300] if said else ""
     return ""

@@ -56,7 +56,7 @@ def memory_cap(device: Device, limit_bytes: int | None) -> contextlib.AbstractCo
 def require_within(limit_bytes: int | None, device: Device, found: Inspection) -> Inspection:
     """The caps leave slack, so it is the metered peak that is held to the limit."""
     traced = found.peak_traced_bytes if device.is_cpu else None
-    peak = max(found.peak_bytes or 0, traced or 0)
+    peak = max(found.peak_bytes or 0, traced or 0) + (found.retained_bytes or 0)
     if limit_bytes is not None and peak > limit_bytes:
         sizes = format_bytes(peak), format_bytes(limit_bytes)
         raise Fault("oom", "its peak of {} is over the limit of {}".format(*sizes))

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...basics.errors import InputError
 from ...checking.results import WrongOutput
+from ...predicting.threads import follow_new_threads
 from ...runs.parts import Status
 from ..protocol import Fault, Fork, Reply, Request, Setup
 from . import process, tasks
@@ -28,6 +29,8 @@ def work(start: Fork, connection: "Connection[Reply, Request]") -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
     process.prepare(start.setup.for_timing)
+    if not start.setup.for_timing:
+        follow_new_threads()
     workspace = Workspace(start.setup, start.rank)
     with contextlib.suppress(EOFError):
         while True:

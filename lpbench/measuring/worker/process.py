@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_THP_DISABLE = 1, 41
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 TIMING_MALLOC = "keeps freed memory" if hasattr(_LIBC, "mallopt") else "default"
@@ -26,8 +26,10 @@ def prepare(for_timing: bool) -> None:
         _libc("mallopt", _M_MMAP_MAX, 0)
         _libc("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
     else:
-        # A fixed threshold: glibc's moving one makes the resident set depend on earlier calls.
-        _libc("mallopt", _M_MMAP_THRESHOLD, 2**22)
+        # Whatever is freed from the heap stays resident, by an amount that depends on earlier
+        # calls. So all but small blocks get mappings of their own, in pages of the usual size.
+        _libc("mallopt", _M_MMAP_THRESHOLD, 2**17)
+        _libc("prctl", _PR_SET_THP_DISABLE, 1, 0, 0, 0)
 
 
 def reset_resident_peak() -> bool:

@@ -11,13 +11,14 @@ from ...basics.devices import CPU, Device
 from ...basics.errors import InputError
 from ...basics.units import format_bytes
 from ...operations import operation_named
-from ...operations.calling import Call, Loaded
-from ...operations.verifying import Runner, call_plainly
+from ...operations.calling import Bound, Call, Loaded
+from ...operations.verifying import Runner, Trial, call_plainly
 from ...workloads.cases import Case
 from ...workloads.inputs import Inputs, head_key
 from ...workloads.specs import VariantSpec
 from ..protocol import Fault, Job, Setup
 from .code.loading import Loader
+from .code.origins import Sources
 from .guards import MACHINE_SHARE, memory_cap, time_cap
 from .hardware import cuda, host
 from .scatter import Scatter
@@ -31,7 +32,8 @@ class _Held:
     case: Case
     device: Device
     inputs: Inputs
-    oracles: dict[bool, Any] = dataclasses.field(default_factory=dict)
+    oracles: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict)
+    bound: dict[str, Bound] = dataclasses.field(default_factory=dict)
 
 
 class Workspace:
@@ -48,7 +50,13 @@ class Workspace:
     @cached_property
     def loader(self) -> Loader:
         """Not before it is needed: it puts the user's modules ahead of installed ones."""
+        if not self.setup.for_timing:
+            self.sources.note_opened_files()
         return Loader(self.setup.tree)
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Sources(self.setup.tree)
 
     def settle(self, device: Device) -> None:
         """Undo whatever an earlier variant did to torch's global settings."""
@@ -72,21 +80,38 @@ class Workspace:
             self._done.add(prepare)
             with time_cap(max(self.setup.timeout_seconds, IMPORT_SECONDS)):
                 prepare()
+        if job.device.is_card and (job.device, job.case.dtype) not in self._done:
+            self._done.add((job.device, job.case.dtype))
+            cuda.start_blas(job.device, job.case.dtype)
         return variant
 
-    def call(self, job: Job) -> Call:
-        variant = self.prepared(job)
-        return variant.bind(self._hold(job).inputs, variant.operation.settings(job.case))
+    def bound(self, job: Job) -> Bound:
+        variant, held = self.prepared(job), self._hold(job)
+        if (
+            job.variant.name not in held.bound
+            or held.bound[job.variant.name].variant is not variant
+        ):
+            held.bound[job.variant.name] = variant.bind(held.inputs)
+        return held.bound[job.variant.name]
 
-    def oracle(self, job: Job) -> Any:
-        held, exact = self._hold(job), job.variant.exact
-        if exact not in held.oracles:
+    def trial(self, job: Job) -> Trial:
+        return Trial(self.bound(job), operation_named(job.variant.operation).settings(job.case))
+
+    def oracle(self, job: Job, rows: int | None = None) -> Any:
+        """With `rows`, for that many other, full-mantissa rows on the job's head."""
+        held, key = self._hold(job), (job.variant.exact, rows)
+        if key not in held.oracles:
+            operation, inputs = operation_named(job.variant.operation), held.inputs
+            if rows:
+                other = job.with_case(
+                    rows=rows, seed=job.case.seed + 1, values="full", path=""
+                ).case
+                inputs = operation.inputs(other, job.device, inputs.head)
             kept = int(min(ORACLE_BYTES, _room(job.device) / 8))
-            operation = operation_named(job.variant.operation)
-            held.oracles[exact] = operation.oracle(held.inputs, exact, kept)
-        return held.oracles[exact]
+            held.oracles[key] = operation.oracle(inputs, job.variant.exact, kept)
+        return held.oracles[key]
 
-    def run(self, call: Call, device: Device, through: Runner = call_plainly) -> Any:
+    def run(self, device: Device, call: Call, through: Runner = call_plainly) -> Any:
         """Call a variant under the caps. A meter goes in `through`, so it does not count them."""
         self.settle(device)
         self.count(call)

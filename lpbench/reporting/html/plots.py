@@ -47,7 +47,7 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
         for settings in chosen[fixed].to_dict("records"):
             part = frame[(frame[fixed] == pd.Series(settings)).all(axis=1)]
             for column, gauge in GAUGES.items():
-                if part.loc[part["status"] == "ok", column].notna().any():
+                if gauge.is_plotted and part.loc[part["status"] == "ok", column].notna().any():
                     title = f"{gauge.figure.capitalize()} against {axis}"
                     svg = draw(partial(_paint_sweep, part, axis, gauge, looks))
                     plots.append(

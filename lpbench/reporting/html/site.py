@@ -15,6 +15,7 @@ from ...runs.comparability import machine_name
 from .. import wording
 from ..columns import figure_columns
 from ..explaining import doubt
+from ..headline import tally
 from ..report import Report
 from . import palette, plots, views
 from .history_plots import history_plots, run_name
@@ -82,6 +83,7 @@ def _templates(report: Report, looks: dict[str, palette.Look]) -> jinja2.Environ
         gauges=GAUGES,
         wording=wording,
         doubt=doubt,
+        tally=tally,
         units=units,
         views=views,
         machine_name=machine_name,

@@ -32,6 +32,8 @@ class _VariantTable:
     precision: Dtype = VariantSpec.precision
     exact: Flag = VariantSpec.exact
     mutates_input: Flag = VariantSpec.mutates_input
+    static_weights: Flag = VariantSpec.static_weights
+    reuses_outputs: Flag = VariantSpec.reuses_outputs
     devices: Devices = ()
     requires: Many[Text] = ()
     limits: SomeLimits = field(default_factory=dict)

@@ -1,6 +1,5 @@
 """Load variants from a side's code, and report which files that took."""
 
-import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -14,15 +13,14 @@ from typing import Any
 
 from .... import variants
 from ....basics.errors import InputError, located, unknown
-from ....basics.files import file_digest, require_file, text_digest
+from ....basics.files import require_file, text_digest
 from ....operations.calling import Loaded
 from ....workloads.specs import VariantSpec
-from ...protocol import Fault, Origins, Tree
-from ..hardware import host
-from .redirecting import Redirector, installed_copies, within
+from ...protocol import Fault, Tree
+from .redirecting import Redirector, within
 
 _ALIAS = "lpbench_revision_variants"
-_HARNESS = Path(variants.__file__).resolve().parents[1]
+HARNESS = Path(variants.__file__).resolve().parents[1]
 
 
 class Loader:
@@ -39,7 +37,6 @@ class Loader:
                 (self.code / here).mkdir(parents=True, exist_ok=True)
                 os.chdir(self.code / here)
         self._folders: set[Path] = set()
-        self._origins: dict[str, tuple[str, str, str]] = {}
 
     def load(self, spec: VariantSpec) -> Loaded:
         for name in spec.requires:
@@ -60,45 +57,10 @@ class Loader:
             check_signature(functions[spec.function], spec)
         return Loaded(spec, functions[spec.function], head_type)
 
-    def origins(self) -> Origins:
-        files = {
-            vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")
-        }
-        for file in (files | host.mapped_files()) - self._origins.keys():
-            if isinstance(file, str):
-                self._origins[file] = self._classify(file)
-        found = sorted(self._origins.values())
-        return Origins(
-            own={name: digest for kind, name, digest in found if kind == "own"},
-            borrowed=tuple({name: 0 for kind, name, _ in found if kind == "borrowed"}),
-            shared=tuple({name: 0 for kind, name, _ in found if kind == "shared"}),
-            installed=tuple({name: 0 for kind, name, _ in found if kind == "installed"}),
-        )
-
-    @functools.cached_property
-    def _copies(self) -> dict[str, str]:
-        return installed_copies(self.root)
-
-    def _classify(self, file: str) -> tuple[str, str, str]:
-        path = Path(file)
-        if self.redirector and file in self._copies:
-            return "installed", self._copies[file], ""
-        if "site-packages" in path.parts or not path.is_file():
-            return "", "", ""
-        if path.is_relative_to(_HARNESS) and not path.is_relative_to(
-            self.code / "lpbench/variants"
-        ):
-            return "", "", ""
-        if relative := within(path, self.code):
-            return "own", str(relative), file_digest(path)
-        if relative := within(path, self.root):  # the revision links to what git ignores
-            return "shared" if (self.code / relative).exists() else "borrowed", str(relative), ""
-        return "", "", ""
-
     def _built_in(self) -> ModuleType:
         """In lpbench's own repository the variants are the code under test."""
         entry = self.code / "lpbench/variants/__init__.py"
-        if not entry.is_file() or entry.is_relative_to(_HARNESS):
+        if not entry.is_file() or entry.is_relative_to(HARNESS):
             return variants
         return _import_path(_ALIAS, entry)
 

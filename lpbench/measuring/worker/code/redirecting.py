@@ -1,15 +1,11 @@
 """Serve a repository's modules from another revision of it, however they are installed."""
 
-import importlib.metadata
 import importlib.util
-import json
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 
 def within(path: str | Path, root: Path) -> Path | None:
@@ -26,18 +22,6 @@ def within(path: str | Path, root: Path) -> Path | None:
         if installed or (prefix.is_relative_to(root) and resolved.is_relative_to(prefix))
         else relative
     )
-
-
-def installed_copies(root: Path) -> dict[str, str]:
-    """The files of packages that pip copied out of the repository, with each package's name."""
-    copies: dict[str, str] = {}
-    for package in importlib.metadata.distributions():
-        origin = json.loads(package.read_text("direct_url.json") or "{}")
-        is_copy = "dir_info" in origin and not origin["dir_info"].get("editable")
-        folder = url2pathname(urlparse(origin.get("url", "")).path)
-        if is_copy and within(folder, root) is not None and package.name != "lpbench":
-            copies |= {str(file.locate()): package.name for file in package.files or ()}
-    return copies
 
 
 class Redirector:

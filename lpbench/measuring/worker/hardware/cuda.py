@@ -30,6 +30,23 @@ def free_bytes(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def requested_bytes(device: str) -> int:
+    torch.cuda.synchronize(device)
+    return int(torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0))
+
+
+def start_blas(device: str, dtype: str) -> None:
+    """Make cuBLAS take its workspaces now, so that they are not charged to a variant."""
+    square = torch.ones(16, 16, dtype=getattr(torch, dtype), device=device)
+    torch.addmm(square[0], square, square @ square)
+
+
+def release() -> None:
+    """Give cached blocks back, or they would crowd the other side's worker off the card."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 def allocator_totals() -> dict[str, int]:
     if not torch.cuda.is_initialized():
         return {}

@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import threading
+import time
 from pathlib import Path
 
 _ISA = re.compile(
@@ -57,6 +59,34 @@ def available_bytes() -> int | None:
             cache = int(_field(f"{folder}/memory.stat", cache_name) or 0)
             room.append(max(0, int(limit) - int(usage) + cache))
     return min((size for size in room if size is not None), default=None)
+
+
+def wait_for_other_threads(most_seconds: float = 1.0) -> None:
+    """Until Python's other threads are asleep, twice in a row."""
+    deadline, quiet = time.monotonic() + most_seconds, 0
+    while quiet < 2 and time.monotonic() < deadline:
+        others = [t.native_id for t in threading.enumerate() if t is not threading.current_thread()]
+        if not others:
+            return
+        time.sleep(0.002)
+        is_busy = any(_stat(f"self/task/{each}")[:1] == ["R"] for each in others)
+        quiet = 0 if is_busy else quiet + 1
+
+
+def child_faults() -> int:
+    """Page faults so far of this process's descendants, living or ended."""
+    total, pending = int((_stat("self") or "0" * 9)[8]), ["self"]
+    while pending:
+        for listing in Path("/proc", pending.pop(), "task").glob("*/children"):
+            for child in _read(str(listing)).split():
+                total += sum(map(int, _stat(child)[7:9]))
+                pending.append(child)
+    return total
+
+
+def _stat(process: str) -> list[str]:
+    """The fields after its name."""
+    return _read(f"/proc/{process}/stat").rpartition(")")[2].split()
 
 
 def cpu_model() -> str:

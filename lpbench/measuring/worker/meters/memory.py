@@ -1,51 +1,151 @@
-"""The peaks of one call."""
+"""All the memory that a variant costs. docs/memory.md describes each meter."""
 
-import gc
+import dataclasses
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....basics.devices import Device
-from ...protocol import Inspection
-from .. import process
-from ..hardware import cuda, host
-from .profiling import profile_call
+from ....operations.calling import Call
+from ....predicting.keeping import THREADED_CALLS, Kept, follow_growth
+from ....runs.parts import NATIVE_FLOOR_BYTES, TRACED_FLOOR_BYTES
+from ...protocol import Imported, Inspection
+from ..hardware import cuda
+from . import native
+from .keeping import Keeper
+from .profiling import Profile
+
+NATIVE_LEAK_BYTES, NATIVE_LEAK_CALLS = 2**19, 5  # the resident set moves by less, and not always up
+
+Guarded = Callable[
+    [Call, Callable[[Call], Any]], Any
+]  # makes a call under the caps, through a meter
 
 
+@dataclass(frozen=True)
+class _Peaks:
+    profile: Profile
+    peak_bytes: int
+    traced_bytes: int
+    details: dict[str, Any]
+
+    @property
+    def judged_bytes(self) -> int:
+        return int(self.details.get("peak_requested_bytes", self.peak_bytes))
+
+
+@dataclass(frozen=True)
 class Meter:
-    """After `run`, `peaks` holds the reading."""
+    """Makes at least four calls. `take` gets each one's result, and must not keep it."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.peaks = Inspection()
-        self.compiled = False
-        self._host_peaks: dict[str, Any] = {}
+    device: Device
+    next_call: Callable[[], Call]
+    take: Callable[[Any], None]
+    guarded: Guarded
+    is_own: Callable[[str], bool]
+    taken_bytes: Callable[[], int] = lambda: 0  # what `take` has copied
 
-    def run(self, call: Callable[[], Any]) -> Any:
-        gc.disable()  # when it would run depends on what ran before, and the peak must not
-        try:
-            result, account, self.compiled = profile_call(lambda: self._call(call), self.device)
-        finally:
-            gc.enable()
-        self.peaks = Inspection(**(vars(account) | self._host_peaks))
-        return result
-
-    def _call(self, call: Callable[[], Any]) -> Any:
-        """Meter what the profiler's events miss: numpy and numba, then everything resident."""
-        resident = host.process_bytes("VmRSS") if process.reset_resident_peak() else None
-        tracemalloc.start()
-        tracemalloc.clear_traces()
-        try:
-            if self.device.is_cpu:
-                result, found = call(), {}
-            else:
-                result, peak, details = cuda.meter_call(call, self.device)
-                found = {"peak_bytes": peak, "details": details}
-            self._host_peaks = found | {"peak_traced_bytes": tracemalloc.get_traced_memory()[1]}
-        finally:
-            tracemalloc.stop()
-        if resident is not None:
-            self._host_peaks["peak_rss_bytes"] = max(
-                0, (host.process_bytes("VmHWM") or 0) - resident
+    def measure(self, imported: Imported) -> tuple[Inspection, bool]:
+        """The figures, and whether the calls left something that would affect the next ones."""
+        blocks = native.large_blocks_bytes()
+        with Keeper(self.device, self.is_own) as keeper:
+            self._watch(keeper)  # the warm-up: it compiles, and fills whatever is cached
+            held = [keeper.held()]
+            samples = [self._watch(keeper)]
+            held.append(keeper.held())
+            first = samples[0].profile
+            lines = self._watch(keeper, with_lines=not first.is_compiled).profile.account
+            held.append(keeper.held())
+            kept = follow_growth(
+                held, lambda: (self._watch(keeper), keeper.held())[1], self.device.is_cpu
             )
-        return result
+            is_traced = samples[0].traced_bytes > TRACED_FLOOR_BYTES
+            if first.allocated_in_threads or (first.ran_threads and is_traced):
+                samples += [self._watch(keeper) for _ in range(THREADED_CALLS - 1)]
+            on_host = keeper.held().size_bytes if self.device.is_cpu else 0
+        resident, native_leak = self._resident()
+        blocks = max(0, native.large_blocks_bytes() - blocks - on_host - self.taken_bytes())
+        worst = max(samples, key=lambda each: each.judged_bytes)
+        account = worst.profile.account
+        has_lines = self.device.is_card or samples[1:] or lines.peak_bytes == account.peak_bytes
+        details = worst.details | _spreads(samples)
+        if (native_kept := blocks + imported.native_bytes) > NATIVE_FLOOR_BYTES // 4:
+            details["kept_native_bytes"] = native_kept
+        if resident.children_bytes > NATIVE_FLOOR_BYTES:
+            details["in_child_processes"] = True
+        figures = Inspection(
+            peak_bytes=worst.peak_bytes,
+            peak_traced_bytes=max(each.traced_bytes for each in samples),
+            peak_rss_bytes=resident.peak_bytes,
+            holders=(lines if has_lines else account).holders,
+            timeline_bytes=account.timeline_bytes,
+            details=details,
+        )
+        kept = dataclasses.replace(kept, leaked_bytes=kept.leaked_bytes or native_leak)
+        return with_kept(figures, kept, imported, self.device), bool(
+            kept
+        ) or blocks > NATIVE_FLOOR_BYTES // 2
+
+    def measure_once(self, retained_bytes: int | None) -> Inspection:
+        """Just the peaks of one call."""
+        with Keeper(self.device, self.is_own) as keeper:
+            found = self._watch(keeper)
+        return Inspection(
+            peak_bytes=found.peak_bytes,
+            peak_traced_bytes=found.traced_bytes,
+            retained_bytes=retained_bytes,
+        )
+
+    def _watch(self, keeper: Keeper, with_lines: bool = False) -> _Peaks:
+        found: dict[str, Any] = {"details": {}}
+
+        def metered(call: Call) -> Any:
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            if self.device.is_card:
+                result, found["peak"], found["details"] = cuda.meter_call(call, self.device)
+            else:
+                result = call()
+            found["traced"] = tracemalloc.get_traced_memory()[1] - before
+            return result
+
+        call = partial(self.guarded, self.next_call(), metered)
+        profile = keeper.watch(call, self.take, with_lines)
+        peak = found.get("peak", profile.account.peak_bytes)
+        return _Peaks(profile, peak, found["traced"], found["details"])
+
+    def _resident(self) -> tuple[native.Resident, int]:
+        """Also what native code leaks with each call."""
+
+        def read(then: Callable[[], None]) -> native.Resident:
+            call = partial(self.guarded, self.next_call(), lambda call: call())
+            return native.meter_resident(call, self.take, then)
+
+        readings = [read(lambda: None)]
+        while readings[-1].left_bytes >= NATIVE_LEAK_BYTES and len(readings) < NATIVE_LEAK_CALLS:
+            native.free_blas_buffers()
+            readings.append(read(native.free_blas_buffers))
+        left = min(each.left_bytes for each in readings)
+        least = min(readings, key=lambda each: each.peak_bytes or 0)
+        return least, left * (left >= NATIVE_LEAK_BYTES)
+
+
+def with_kept(figures: Inspection, kept: Kept, imported: Imported, device: Device) -> Inspection:
+    at_import = imported.holders.get(device, ())
+    return dataclasses.replace(
+        figures,
+        retained_bytes=kept.size_bytes + sum(each.size_bytes for each in at_import),
+        leaked_bytes=kept.leaked_bytes,
+        retainers=(*at_import, *kept.holders),
+    )
+
+
+def _spreads(samples: list[_Peaks]) -> dict[str, int]:
+    """How far the peaks were apart, where threads can overlap in many ways."""
+    sizes = {
+        "peak_spread_bytes": [each.judged_bytes for each in samples],
+        "traced_spread_bytes": [each.traced_bytes for each in samples],
+    }
+    return {name: max(each) - min(each) for name, each in sizes.items() if samples[1:]}

@@ -1,53 +1,131 @@
-"""Follow a real call's allocations through the profiler's memory events."""
+"""Follow a real call's allocations through the profiler's memory events, on every thread."""
 
 import contextlib
+import ctypes
+import functools
+import gc
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch._C._autograd import _clear_callbacks  # type: ignore[attr-defined]
 from torch._C._profiler import _EventType, _RecordFunctionFast
 from torch.autograd.profiler import profile
 from torch.overrides import TorchFunctionMode
 
 from ....predicting.ledger import Account, Ledger
 from ....predicting.source_lines import current_line, run_variant
+from ....predicting.threads import on_other_threads
 from ....runs.parts import Holder
+from ..hardware import host
 
-_LINE = "lpbench line\t"
+_LINE, _AFTERWARDS = "lpbench line\t", "lpbench afterwards"
+# torch::autograd::profiler::enableProfilerInChildThread and its opposite have no Python binding.
+_JOIN = "_ZN5torch8autograd8profiler27enableProfilerInChildThreadEv"
+_LEAVE = "_ZN5torch8autograd8profiler28disableProfilerInChildThreadEv"
 
 
-def profile_call(call: Callable[[], Any], device: str) -> tuple[Any, Account, bool]:
-    """The result, the account of its peak, and whether `torch.compile` had a part in it."""
-    with profile(profile_memory=True, use_kineto=True) as profiler:
-        result = call()
+@dataclass(frozen=True)
+class Profile:
+    account: Account  # of the call's peak
+    is_compiled: bool  # `torch.compile` had a part in it
+    ran_threads: bool
+    allocated_in_threads: bool
+
+
+def profile_call(
+    call: Callable[[], Any],
+    device: str,
+    then: Callable[[Any], None] = lambda _: None,
+    with_lines: bool = False,
+    alive: dict[int, Holder] | None = None,
+) -> Profile:
+    """`then` gets the result, which is dropped afterwards. Its own allocations do not count.
+
+    `alive` is brought up to date: it has each address that is allocated and not yet freed.
+    Naming lines can move the peak, so it takes a call of its own.
+    """
+    lines = _Lines if with_lines else contextlib.nullcontext
+    joined = []
+
+    @contextlib.contextmanager
+    def join() -> Iterator[None]:
+        joined.append(True)
+        with _profiling_this_thread(), lines():
+            yield
+
+    with profile(profile_memory=True, use_kineto=True) as profiler, on_other_threads(join):
+        with lines():
+            result = run_variant(call)
+        with _RecordFunctionFast(_AFTERWARDS):
+            then(result)
+        del result
+        if joined:  # they may not have let go of their last task yet
+            host.wait_for_other_threads()
+        if alive is not None:
+            gc.collect()
+    if joined:
+        _clear_callbacks()  # the profiler forgets this thread's when another joins
     assert profiler.kineto_results is not None
     events = list(_walk(profiler.kineto_results.experimental_event_tree(), "", None))
+    end = next(event for event, _, _ in events if event.name == _AFTERWARDS)
+    allocations = [
+        each
+        for each in sorted(events, key=lambda each: each[0].start_time_ns)
+        if each[0].tag == _EventType.Allocation and str(each[0].extra_fields.device) == device
+    ]
+    return Profile(
+        _follow(allocations, end, {} if alive is None else alive),
+        any(event.name.startswith("Torch-Compiled Region") for event, _, _ in events),
+        bool(joined),
+        any(event.start_tid != end.start_tid for event, _, _ in allocations),
+    )
+
+
+def _follow(allocations: list[tuple[Any, str, Any]], end: Any, alive: dict[int, Holder]) -> Account:
     ledger = Ledger()
     allocated_in: dict[int, Any] = {}
-    allocations = [each for each in events if each[0].tag == _EventType.Allocation]
-    for event, line, operator in sorted(allocations, key=lambda each: each[0].start_time_ns):
-        fields = event.extra_fields
-        if str(fields.device) != device:
-            continue
-        if fields.alloc_size > 0:
+    for event, line, operator in allocations:
+        fields, is_in_call = event.extra_fields, event.start_time_ns < end.start_time_ns
+        if fields.alloc_size <= 0:
+            alive.pop(fields.ptr, None)
+            if is_in_call:
+                ledger.free(
+                    fields.ptr, operator is not None and allocated_in.get(fields.ptr) is operator
+                )
+        elif is_in_call or event.start_tid != end.start_tid:
             name = operator.name.removeprefix("aten::") if operator else "allocation"
             where, _, code = line.partition("\t")
-            ledger.allocate(fields.ptr, Holder(name, fields.alloc_size, where, code))
+            alive[fields.ptr] = Holder(name, fields.alloc_size, where, code)
+            ledger.allocate(fields.ptr, alive[fields.ptr])
             allocated_in[fields.ptr] = operator
-        else:
-            ledger.free(
-                fields.ptr, operator is not None and allocated_in.get(fields.ptr) is operator
-            )
-    compiled = any(event.name.startswith("Torch-Compiled Region") for event, _, _ in events)
-    return result, ledger.account(), compiled
+    return ledger.account()
 
 
-def with_source_lines(call: Callable[[], Any]) -> Any:
-    """Make the call with each torch function inside a profiler range that names its line."""
-    with _Lines():
-        return run_variant(call)
+@contextlib.contextmanager
+def _profiling_this_thread() -> Iterator[None]:
+    library = torch_library()
+    if not hasattr(library, _JOIN):  # then only the resident meter sees other threads
+        yield
+        return
+    getattr(library, _JOIN)()
+    try:
+        yield
+    finally:
+        getattr(library, _LEAVE)()
+        _clear_callbacks()
+
+
+@functools.cache
+def torch_library() -> ctypes.PyDLL:
+    """The extension module, through which the symbols of torch's own libraries are found."""
+    return ctypes.PyDLL(torch._C.__file__)
 
 
 class _Lines(TorchFunctionMode):
+    """Puts each torch function inside a profiler range that names its line."""
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -13,4 +13,4 @@ def check_edge(
 ) -> None:
     variant = workspace.variant(spec)
     edge = variant.operation.edge_cases[name]
-    check_edge_case(variant, edge, dtype, device, partial(workspace.run, device=device))
+    check_edge_case(variant, edge, dtype, device, partial(workspace.run, device))

@@ -1,84 +1,107 @@
-"""Check a variant's output and meter its memory."""
+"""Meter a variant's memory and check its output."""
 
 import dataclasses
 from functools import partial
+from typing import Any
 
-from ....checking.results import WrongOutput
-from ....operations.calling import Loaded
-from ....operations.verifying import Match, verify
+from ....checking.results import Results, WrongOutput, size_bytes
+from ....operations.state import verify_changed_in_place
+from ....operations.verifying import Digest, Match, Trial, copied, digest
 from ....predicting.tracing import Unpredictable
-from ...protocol import Fault, Inspection, Job
+from ...protocol import Fault, Imported, Inspected, Inspection, Job
 from ..guards import machine_cap, require_within
+from ..hardware import cuda
 from ..meters.memory import Meter
-from ..meters.profiling import profile_call, with_source_lines
 from ..workspace import Workspace
+from .check_other_values import error_of, naming_values, with_other_values
 from .predict import predict
 
+PLAIN_CALLS = 4  # as many as the meters make
+MOST_DIFFERING = 2
 
-def inspect(workspace: Workspace, job: Job, meter: bool, both_checks: bool) -> Inspection:
-    """The base of a pair is there for its figures, so it does without `both_checks`."""
-    variant, limit = workspace.prepared(job), workspace.setup.memory_limit_bytes
+
+def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> Inspected:
+    """A variant with static weights still needs `check_other_values`, in another worker."""
+    limit = workspace.setup.memory_limit_bytes
+    workspace.prepared(job)
     if job.device.is_predicted:
         try:
-            return require_within(limit, job.device, predict(workspace, job))
+            predicted = predict(workspace, job)
         except Unpredictable as error:
             raise Fault("skipped", str(error)) from None
-    run = partial(workspace.run, device=job.device)
-    settings = variant.operation.settings(job.case)
+        require_within(limit, job.device, predicted.figures)
+        return predicted
     with machine_cap(job.device):
-        oracle = workspace.oracle(job)
-        # The first call is the warm-up too: it compiles, and makes cuBLAS take its workspace.
-        first = verify(variant, oracle, settings, run)
-        gauge = Meter(job.device)
-        metered = meter or limit is not None
-        again = partial(run, through=gauge.run) if metered else run
-        verify(variant, oracle, settings, again, known=first)
-        found = require_within(limit, job.device, gauge.peaks)
-        has_model = oracle.inputs.model_logprobs is not None
-        del oracle
-        if meter and not gauge.compiled:
-            found = _with_lines(workspace, job, found)
-        other = (
-            _check_other_values(workspace, variant, job)
-            if both_checks and job.variant.outputs
-            else first
+        trial = workspace.trial(job)
+        figures, left_state, outputs = _make_calls(
+            workspace, job, trial, meter or bool(limit), imported
         )
-    check = _describe(first, other, has_model) if job.variant.outputs else "not checked: a floor"
-    details = found.details | variant.route(job.case, job.device)
-    return dataclasses.replace(
-        found,
-        check=check,
-        scored_only=first.scored_only,
-        output_bytes=first.output_bytes,
-        details=details,
+        require_within(limit, job.device, figures)
+        details = figures.details | trial.variant.route(job.case, job.device)
+        figures = dataclasses.replace(figures, details=details, output_bytes=size_bytes(outputs[0]))
+        try:
+            first, figures = _check(workspace, job, trial, outputs, figures)
+        except WrongOutput as error:
+            return Inspected(figures, str(error), left_state=True)
+    cuda.release()
+    return Inspected(figures, "", first.digest, left_state)
+
+
+def _make_calls(
+    workspace: Workspace, job: Job, trial: Trial, meter: bool, imported: Imported
+) -> tuple[Inspection, bool, list[Results]]:
+    """Also copies of the first output, and of the last few that differ from it.
+
+    The oracle comes later, so that nothing of its own is taken for the variant's.
+    """
+    seen: list[Digest] = []
+    outputs: list[Results] = []
+
+    def take(returned: Any) -> None:
+        results = trial.read(returned)
+        if (found := digest(results)) not in seen:
+            seen.append(found)
+            outputs.append(copied(results))
+            del outputs[1:-MOST_DIFFERING]
+
+    run = partial(workspace.run, job.device)
+    if not meter:
+        for _ in range(PLAIN_CALLS):
+            take(run(trial.call()))
+        return Inspection(), False, outputs
+    is_own = workspace.sources.is_own
+    gauge = Meter(job.device, trial.call, take, run, is_own, lambda: sum(map(size_bytes, outputs)))
+    return *gauge.measure(imported), outputs
+
+
+def _check(
+    workspace: Workspace, job: Job, trial: Trial, outputs: list[Results], figures: Inspection
+) -> tuple[Match, Inspection]:
+    run, oracle = partial(workspace.run, job.device), workspace.oracle(job)
+    first = trial.judge(outputs.pop(0), oracle)
+    if not job.variant.outputs:
+        return first, dataclasses.replace(figures, check="not checked: a floor")
+    while outputs:
+        try:
+            trial.judge(outputs.pop(), oracle)
+        except WrongOutput as error:
+            raise WrongOutput(f"in a later call on the same inputs: {error}") from None
+    other_job, error_found = with_other_values(job), error_of(workspace, job, trial, first)
+    if job.variant.static_weights:
+        other = verify_changed_in_place(
+            trial, oracle, first, workspace.oracle(job, job.case.rows), run
+        )
+    else:
+        with naming_values(other_job):
+            other = verify_changed_in_place(trial, oracle, first, workspace.oracle(other_job), run)
+            error_found = error_found or error_of(workspace, other_job, trial, other)
+    check = _describe(first, other, oracle.inputs.model_logprobs is not None)
+    return first, dataclasses.replace(
+        figures, check=check, scored_only=first.scored_only, error=error_found
     )
-
-
-def _with_lines(workspace: Workspace, job: Job, found: Inspection) -> Inspection:
-    """Name the holders' lines in a call of its own, so that doing so cannot move the peak."""
-    call = workspace.call(job)
-    _, account, _ = profile_call(
-        partial(workspace.run, call, job.device, with_source_lines), job.device
-    )
-    if job.device.is_cpu and account.peak_bytes != found.peak_bytes:
-        return found
-    return dataclasses.replace(found, holders=account.holders)
-
-
-def _check_other_values(workspace: Workspace, variant: Loaded, job: Job) -> Match:
-    """Values on the grid hide a downcast, and full ones hide small errors. So both are tried."""
-    values = "exact" if job.case.path or job.case.values == "full" else "full"
-    oracle = workspace.oracle(job.with_case(values=values, source="", path=""))
-    settings = variant.operation.settings(job.case)
-    try:
-        return verify(variant, oracle, settings, partial(workspace.run, device=job.device))
-    except WrongOutput as error:
-        kind = "full-mantissa" if values == "full" else "exact"
-        raise WrongOutput(f"with {kind} inputs of this shape: {error}") from None
 
 
 def _describe(first: Match, other: Match, has_model: bool) -> str:
     kinds = dict.fromkeys("exact" if match.exact else "bounded" for match in (first, other))
-    remarks = [f"error {first.worst_error:.0e}"]
-    remarks += ["agrees with the model"] * has_model + ["scored token only"] * first.scored_only
-    return f"{' + '.join(kinds)}, {', '.join(remarks)}"
+    remarks = ["agrees with the model"] * has_model + ["scored token only"] * first.scored_only
+    return ", ".join([" + ".join(kinds), *remarks])

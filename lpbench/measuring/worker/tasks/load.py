@@ -1,15 +1,27 @@
-"""Load a variant, to refuse a wrong name or option before anything is measured."""
+"""Load a variant, to refuse a wrong name or option and to see what its import leaves."""
+
+import sys
 
 from ....basics.errors import InputError
 from ....variants.contract import require_positive
 from ....workloads.specs import VariantSpec
+from ...protocol import Imported
+from ..code.census import take_census
+from ..meters.native import large_blocks_bytes
 from ..workspace import Workspace
 
 
-def load(workspace: Workspace, spec: VariantSpec) -> None:
+def load(workspace: Workspace, spec: VariantSpec) -> Imported:
+    """What it left is this variant's alone only in a worker that has loaded no other."""
+    before = large_blocks_bytes()
     workspace.variant(spec)
     for name, value in spec.options.items() if spec.is_built_in else ():
         try:
             require_positive(name, value)
         except ValueError as error:
             raise InputError(f"variant {spec.name!r}: {error}") from None
+    entry = sys.modules.get(spec.module)
+    holders = take_census([*workspace.sources.own_modules(), *filter(None, [entry])])
+    native = large_blocks_bytes() - before - sum(each.size_bytes for each in holders.get("cpu", ()))
+    file = spec.file or getattr(entry, "__file__", None) or ""
+    return Imported(holders, max(0, native), workspace.sources.is_outside(file))

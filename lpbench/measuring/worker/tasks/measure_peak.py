@@ -1,17 +1,22 @@
 """Meter one call and check nothing, to learn whether a size fits."""
 
-from ....operations.verifying import call_plainly
-from ...protocol import Inspection, Job
+from functools import partial
+
+from ...protocol import Imported, Inspection, Job
 from ..guards import machine_cap, require_within
 from ..meters.memory import Meter
 from ..workspace import Workspace
 
 
-def measure_peak(workspace: Workspace, job: Job) -> Inspection:
-    gauge = Meter(job.device)
+def measure_peak(workspace: Workspace, job: Job, imported: Imported) -> Inspection:
+    def meter(sized: Job) -> Meter:
+        bound, run = workspace.bound(sized), partial(workspace.run, job.device)
+        call = partial(bound.call, bound.variant.operation.settings(sized.case))
+        return Meter(job.device, call, lambda _: None, run, workspace.sources.is_own)
+
     workspace.prepared(job)
     with machine_cap(job.device):
-        # A small call first, so that compiling is not taken for the call's own memory.
-        for rows, through in ((1, call_plainly), (job.case.rows, gauge.run)):
-            workspace.run(workspace.call(job.with_case(rows=rows)), job.device, through)
-    return require_within(workspace.setup.memory_limit_bytes, job.device, gauge.peaks)
+        # Small calls first, so that compiling is not taken for the call's own memory.
+        small = meter(job.with_case(rows=1)).measure(imported)[0]
+        found = meter(job).measure_once(small.retained_bytes)
+    return require_within(workspace.setup.memory_limit_bytes, job.device, found)

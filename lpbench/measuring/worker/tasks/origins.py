@@ -5,4 +5,4 @@ from ..workspace import Workspace
 
 
 def origins(workspace: Workspace) -> Origins:
-    return workspace.loader.origins()
+    return workspace.sources.origins()

@@ -1,22 +1,26 @@
 """Predict a call's peak."""
 
-from ....predicting.cases import predict_case
-from ...protocol import Inspection, Job
+from ....predicting.cases import predict_calls
+from ...protocol import Imported, Inspected, Inspection, Job
 from ..guards import time_cap
+from ..meters.memory import with_kept
 from ..workspace import Workspace
 
 
-def predict(workspace: Workspace, job: Job) -> Inspection:
+def predict(workspace: Workspace, job: Job) -> Inspected:
     variant = workspace.variant(job.variant)
     with time_cap(workspace.setup.timeout_seconds):
-        found = predict_case(variant, job.case, job.device)
-    return Inspection(
+        calls, kept = predict_calls(variant, job.case, job.device)
+    found = max(calls, key=lambda each: each.peak_bytes)
+    details = {"assumed_no_scratch": list(found.assumed)} | variant.route(job.case, job.device)
+    spread = {"peak_spread_bytes": found.peak_bytes - min(each.peak_bytes for each in calls)}
+    is_plain = "outputs" not in job.variant.declared
+    figures = Inspection(
         check="not checked: predicted",
         peak_bytes=found.peak_bytes,
-        output_bytes=None
-        if "outputs" in job.variant.declared
-        else variant.operation.output_bytes(job.case),
+        output_bytes=variant.operation.output_bytes(job.case) if is_plain else None,
         holders=found.holders,
         timeline_bytes=found.timeline_bytes,
-        details={"assumed_no_scratch": list(found.assumed)} | variant.route(job.case, job.device),
+        details=details | (spread if calls[1:] else {}),
     )
+    return Inspected(with_kept(figures, kept, Imported(), job.device), left_state=bool(kept))

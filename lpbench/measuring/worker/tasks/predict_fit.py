@@ -1,18 +1,24 @@
 """Search predictions for the most rows that fit."""
 
 from ....capacity.search import Fit, Probe, largest
-from ....operations import operation_named
+from ....predicting.cases import predict_case
 from ...protocol import Job
+from ..guards import time_cap
 from ..workspace import Workspace
 from .predict import predict
 
 
 def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
     """Up to the job's rows."""
+    variant = workspace.variant(job.variant)
+    # What it keeps for one row stays. What it keeps for more shows in that first call's own peak.
+    kept = predict(workspace, job.with_case(rows=1)).figures.retained_bytes or 0
     tried: dict[int, Probe] = {}
 
     def peak(rows: int) -> int:
-        size = predict(workspace, job.with_case(rows=rows)).peak_bytes or 0
+        with time_cap(workspace.setup.timeout_seconds):
+            size = predict_case(variant, job.with_case(rows=rows).case, job.device).peak_bytes
+        size += kept
         tried[rows] = Probe(rows, size <= limit_bytes, size)
         return size
 
@@ -21,8 +27,7 @@ def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
     if "outputs" not in job.variant.declared:
         most = min(
             most,
-            limit_bytes // (operation_named(job.variant.operation).output_bytes(job.case) // most)
-            + 1,
+            limit_bytes // (variant.operation.output_bytes(job.case) // most) + 1,
         )
     largest(peak, limit_bytes, 1, most)
     fitting = max((rows for rows, probe in tried.items() if probe.fits), default=0)

@@ -15,9 +15,9 @@ from ..workspace import Workspace
 
 def time_call(workspace: Workspace, job: Job, slowdown: float) -> Sample:
     """`slowdown` stretches the call by that fraction, for `calibrate` to find."""
-    workspace.prepared(job)
+    bound = workspace.bound(job)
     workspace.scatter.shuffle()
-    call = workspace.call(job)
+    call = bound.call(bound.variant.operation.settings(job.case))
     workspace.settle(job.device)
     workspace.count(call)
     timed = _stretched(call, slowdown, job.device) if slowdown else call

@@ -1,0 +1,53 @@
+"""What a reviewer should know, although it decides nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ..basics.units import counted, format_bytes
+from ..metrics.meters import NATIVE, costs, peak_of
+from ..metrics.metric import Sides
+from ..runs.schema import Run
+
+
+def notes_on(sides: Sides) -> tuple[str, ...]:
+    base, run = sides.base, sides.run
+    return (*run.notes, *(_changes(base, run) if base else ()), *_assumptions(run), *_memory(run))
+
+
+def _changes(base: Run, run: Run) -> Iterator[str]:
+    changes: Counter[str] = Counter()
+    known = base.by_key()
+    for new in run.measurements:
+        old = known.get(new.key)
+        if old and old.status != "skipped" and old.options != new.options:
+            changes[f"{new.variant}'s options changed from {old.options} to {new.options}"] += 1
+    for change, count in changes.items():
+        yield f"{change} for {counted(count, 'measurement')}"
+    for waiver in run.waivers:
+        if waiver not in base.waivers:
+            yield f"new waiver of {waiver.metric} for {waiver.case}: {waiver.reason}"
+
+
+def _assumptions(run: Run) -> Iterator[str]:
+    operators: defaultdict[str, set[str]] = defaultdict(set)
+    for each in run.measurements:
+        if isinstance(assumed := each.details.get("assumed_no_scratch"), list):
+            operators[each.variant].update(map(str, assumed))
+    for variant, names in operators.items():
+        if names:
+            yield (
+                f"{variant}'s predicted peak may be too low: there is no rule for the scratch "
+                f"memory of {', '.join(sorted(names))}"
+            )
+
+
+def _memory(run: Run) -> Iterator[str]:
+    """Also what the base has too."""
+    native = {m.variant: 0 for m in run.measurements if costs(m).get(NATIVE, 0) > peak_of(m)}
+    for variant in native:
+        yield f"most of {variant}'s memory is native, so its peak in the tables is understated"
+    worst: Counter[str] = Counter()
+    for each in run.measurements:
+        worst[each.variant] = max(worst[each.variant], each.leaked_bytes)
+    for variant, size in (+worst).items():
+        yield f"{variant} leaks up to {format_bytes(size)} a call"

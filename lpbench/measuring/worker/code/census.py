@@ -1,0 +1,75 @@
+"""The tensors and arrays that importing a variant left in the user's own modules."""
+
+import dis
+import functools
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....predicting.keeping import KEPT_FLOOR_BYTES, storage_address, summed
+from ....predicting.source_lines import describe_line
+from ....runs.parts import Holder
+
+
+def take_census(modules: list[ModuleType]) -> dict[str, tuple[Holder, ...]]:
+    """By device. What only a library refers to is that library's start-up, and is left out."""
+    names = {module.__name__ for module in modules}
+    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
+    found: defaultdict[str, dict[int, Holder]] = defaultdict(dict)
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            for device, address, kind, size in (
+                () if name[:2] == "__" else _blocks(value, names, seen)
+            ):
+                holder = Holder(kind, size, *_assignment(module, name))
+                found[device].setdefault(address, holder)
+    return {
+        device: summed(holders.values())
+        for device, holders in found.items()
+        if sum(each.size_bytes for each in holders.values()) >= KEPT_FLOOR_BYTES
+    }
+
+
+def _blocks(root: object, own: set[str], seen: set[int]) -> Iterator[tuple[str, int, str, int]]:
+    """The device, address, kind and size of each that `root` leads to."""
+    pending: list[Any] = [root]
+    while pending:
+        value = pending.pop()
+        kind = type(value)  # not `isinstance`, which would wake a lazy module or proxy
+        if id(value) in seen or issubclass(kind, ModuleType):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, type | FunctionType) and getattr(value, "__module__", None) not in own:
+            pending += getattr(value, "__closure__", None) or ()  # a decorator's, around an own one
+        elif issubclass(kind, torch.Tensor):
+            if address := storage_address(value):
+                yield str(value.device), address, "tensor", value.untyped_storage().nbytes()
+        elif issubclass(kind, np.ndarray):
+            if value.base is None:
+                yield "cpu", value.ctypes.data, "numpy array", value.nbytes
+            pending.append(value.base)
+        elif kind in (bytes, bytearray):
+            if len(value) >= KEPT_FLOOR_BYTES:
+                yield "cpu", id(value), "bytes", len(value)
+        else:
+            pending += gc.get_referents(value)
+
+
+@functools.cache
+def _assignment(module: ModuleType, name: str) -> tuple[str, str]:
+    """The last line of the module that binds `name`."""
+    loader, file = getattr(module, "__loader__", None), module.__file__ or ""
+    code = loader.get_code(module.__name__) if isinstance(loader, SourceFileLoader) else None
+    lines = [
+        each.positions.lineno
+        for each in (dis.get_instructions(code) if code else ())
+        if each.opname in ("STORE_NAME", "STORE_GLOBAL") and each.argval == name and each.positions
+    ]
+    return describe_line([(file, lines[-1] or 1)]) if lines else (file.rpartition("/")[2], name)

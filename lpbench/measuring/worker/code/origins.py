@@ -1,0 +1,150 @@
+"""Where the code and data that a worker has loaded came from."""
+
+import functools
+import importlib.metadata
+import json
+import os
+import sys
+import sysconfig
+from collections import defaultdict
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from ....basics.files import file_digest, stamp
+from ...protocol import Origins, Tree
+from ..hardware import host
+from .loading import HARNESS
+from .redirecting import within
+
+_SYSTEM = (sysconfig.get_path("stdlib") + "/", "/usr/lib", "/lib", "/usr/local/cuda", "/opt/rocm")
+_COMPILERS = ("/torchinductor_", "/.triton/")  # they build each side's own code
+
+
+class Sources:
+    """Make it before any of the user's code is loaded."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._root, self._code = Path(tree.root), Path(tree.revision or tree.root)
+        self._before = {*_modules(), *host.mapped_files()}
+        self._classified: dict[str, tuple[str, str, str]] = {}
+        self._opened: set[str] = set()
+        self.is_own = functools.cache(self._is_own)
+
+    def note_opened_files(self) -> None:
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+            is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if is_read and isinstance(arguments[0], str | os.PathLike):
+                self._opened.add(os.path.abspath(arguments[0]))
+
+        sys.addaudithook(on_event)
+
+    def own_modules(self) -> list[ModuleType]:
+        return [module for file, module in _modules().items() if self.is_own(file)]
+
+    def is_outside(self, file: str) -> bool:
+        """Neither the repository's, nor installed, nor lpbench's."""
+        return self.is_own(file) and not (within(file, self._code) or within(file, self._root))
+
+    def origins(self) -> Origins:
+        modules = _modules()
+        files = {*modules, *host.mapped_files()}
+        for file in files - self._classified.keys():
+            self._classified[file] = self._classify(file, modules.get(file))
+        found: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for kind, name, digest in sorted(self._classified.values()):
+            found[kind][name] = digest
+        packages = {m.__name__.partition(".")[0] for f, m in modules.items() if self.is_own(f)}
+        built = [  # an editable build may keep a package's extensions among the installed ones
+            name
+            for name in found["foreign"]
+            if name.endswith(".so") and name.partition("/")[0] in packages
+        ]
+        return Origins(
+            own=found["own"],
+            **{kind: tuple(found[kind]) for kind in ("borrowed", "shared", "installed", "foreign")},
+            built=(*found["built"], *built),
+            data=self._data(files),
+        )
+
+    def _is_own(self, file: str) -> bool:
+        """The user's, which lpbench's built-in variants are in its own repository alone."""
+        if (
+            not file.startswith("/")
+            or _is_installed(file)
+            or any(each in file for each in _COMPILERS)
+        ):
+            return False
+        path = Path(file)
+        return not path.is_relative_to(HARNESS) or path.is_relative_to(
+            self._code / "lpbench/variants"
+        )
+
+    def _classify(self, file: str, module: ModuleType | None) -> tuple[str, str, str]:
+        """Its kind, name and digest."""
+        path = Path(file)
+        if self.is_own(file) and path.is_file():
+            if relative := within(path, self._code):
+                return "own", str(relative), file_digest(path)
+            if relative := within(path, self._root):  # the revision links to what git ignores
+                return (
+                    "shared" if (self._code / relative).exists() else "borrowed",
+                    str(relative),
+                    "",
+                )
+            if ".so" in path.suffixes and file not in self._before:
+                return "built", path.name, ""
+        if file in self._before or (file.startswith(_SYSTEM) and "-packages/" not in file):
+            return "", "", ""
+        if self._code != self._root and file in self._from_here:
+            kind, name = self._from_here[file]
+            return kind, name, ""
+        if module is None or path.is_relative_to(HARNESS):
+            return "", "", ""
+        depth = module.__name__.count(".") + 1 + (path.stem == "__init__")
+        return "foreign", "/".join(path.parts[-depth:]), ""
+
+    @functools.cached_property
+    def _from_here(self) -> dict[str, tuple[str, str]]:
+        """The files of packages that pip built from the repository."""
+        files = {}
+        for package in importlib.metadata.distributions():
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
+            folder = url2pathname(urlparse(origin.get("url", "")).path)
+            if (
+                "dir_info" in origin
+                and within(folder, self._root) is not None
+                and package.name != "lpbench"
+            ):
+                for file in package.files or ():
+                    if not origin["dir_info"].get("editable"):
+                        files[str(file.locate())] = "installed", package.name
+                    elif ".so" in file.suffixes:
+                        files[str(file.locate())] = "built", file.name
+        return files
+
+    def _data(self, loaded: set[str]) -> dict[str, str]:
+        found = {}
+        for file in list(self._opened - loaded):
+            is_candidate = self.is_own(file) and not file.endswith((".pyc", ".nbi", ".nbc"))
+            if is_candidate and (relative := within(file, self._code)) and os.path.isfile(file):
+                found[str(relative)] = stamp(Path(file))
+        return found
+
+
+def _modules() -> dict[str, ModuleType]:
+    """By file. Not through `getattr`, which would wake a lazy one."""
+    files = (
+        (vars(m).get("__file__"), m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")
+    )
+    return {
+        file: module
+        for file, module in files
+        if isinstance(file, str) and isinstance(module, ModuleType)
+    }
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_SYSTEM)

@@ -1,0 +1,104 @@
+"""What a variant's calls leave allocated, through torch, numpy and Python."""
+
+import ctypes
+import dataclasses
+import gc
+import sys
+import tracemalloc
+from _tracemalloc import _get_object_traceback, _get_traces
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ....basics.devices import Device
+from ....predicting.keeping import Held, storage_address
+from ....predicting.source_lines import describe_line
+from ....runs.parts import Holder
+from ..hardware import cuda
+from .profiling import Profile, profile_call
+
+Frames = Sequence[tuple[str, int]]  # files and lines, innermost first
+FRAMES = 6  # enough to get from numpy's or torch's own Python to the line that called it
+
+
+class Keeper:
+    """Follows allocations over several calls. `is_own` tells the user's source files."""
+
+    def __init__(self, device: Device, is_own: Callable[[str], bool]) -> None:
+        self._device, self._is_own = device, is_own
+        self._alive: dict[int, Holder] = {}
+        self._on_card_bytes = 0
+
+    def __enter__(self) -> Self:
+        gc.collect()
+        gc.freeze()  # so that collecting and searching look only at what the calls make
+        gc.disable()  # when it would run depends on what ran before, and the peak must not
+        tracemalloc.start(FRAMES)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        tracemalloc.stop()
+        gc.enable()
+
+    def watch(
+        self, call: Callable[[], Any], then: Callable[[Any], None], with_lines: bool = False
+    ) -> Profile:
+        before = cuda.requested_bytes(self._device) if self._device.is_card else 0
+        found = profile_call(call, self._device, then, with_lines, self._alive)
+        if self._device.is_card:
+            self._on_card_bytes += cuda.requested_bytes(self._device) - before
+        return found
+
+    def held(self) -> Held:
+        tensors, (arrays, objects) = self._tensors(), self._traced()
+        if self._device.is_card:
+            on_card, on_host = max(0, self._on_card_bytes), arrays + objects
+            return Held(on_card, _total(on_host), tuple(tensors), tuple(on_host))
+        return Held(_total(tensors + arrays), _total(objects), (*tensors, *arrays), tuple(objects))
+
+    def _tensors(self) -> list[Holder]:
+        """The profiler knows their sizes, and tracemalloc knows where their objects were made."""
+        for each in gc.get_objects() if self._alive else ():
+            address = storage_address(each) if issubclass(type(each), torch.Tensor) else 0
+            if (holder := self._alive.get(address)) and not holder.where:
+                where, code = describe_line(_made_at(each))
+                self._alive[address] = dataclasses.replace(holder, where=where, code=code)
+        return list(self._alive.values())
+
+    def _traced(self) -> tuple[list[Holder], list[Holder]]:
+        """A library's own tables and compiled code are its start-up, and are left out."""
+        sys._clear_type_cache()  # it holds on to the names that C code looks up
+        sizes: Counter[tuple[bool, Frames]] = Counter()
+        for domain, size, frames, *_ in _get_traces():  # many times as quick as a snapshot
+            if (is_array := domain == np.lib.tracemalloc_domain) or self._is_own(frames[0][0]):
+                sizes[is_array, frames] += size
+        arrays, objects = [], []
+        for (is_array, frames), size in sizes.items():
+            if not is_array:
+                objects.append(Holder("Python objects", size, *describe_line(frames)))
+            elif not self._is_importing_a_library(frames):
+                arrays.append(Holder("numpy array", size, *describe_line(frames)))
+        return arrays, objects
+
+    def _is_importing_a_library(self, frames: Frames) -> bool:
+        for file, _ in frames:
+            if self._is_own(file):
+                return False
+            if file.startswith("<frozen importlib"):
+                return True
+        return False
+
+
+def _made_at(tensor: torch.Tensor) -> Frames:
+    if sys.version_info >= (3, 12):
+        return _get_object_traceback(tensor) or ()
+    # Python 3.11's forgets the four words that come before such an object (CPython issue 101430).
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
+    return kind(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))(0, id(tensor) - 32) or ()
+
+
+def _total(holders: list[Holder]) -> int:
+    return sum(each.size_bytes for each in holders)

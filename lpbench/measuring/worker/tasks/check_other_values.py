@@ -1,0 +1,61 @@
+"""Check a variant on the other kind of values.
+
+Values on the grid hide a downcast, and full-mantissa ones hide small errors. So both are tried.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from ....checking.results import WrongOutput
+from ....operations.state import StateError
+from ....operations.verifying import Match, Trial, verify_in_parts
+from ....runs.parts import Error
+from ...protocol import Job
+from ..guards import machine_cap
+from ..hardware import cuda
+from ..workspace import Workspace
+
+# In half precision, a small case's error is taken over more rows, within these limits.
+ERROR_ROWS, MOST_CALLS, MOST_BYTES = 512, 32, 2**25
+
+
+def check_other_values(workspace: Workspace, job: Job) -> Error | None:
+    other = with_other_values(job)
+    with machine_cap(job.device), naming_values(other):
+        trial = workspace.trial(other)
+        match = trial.verify(workspace.oracle(other), partial(workspace.run, job.device))
+        error = error_of(workspace, other, trial, match)
+    cuda.release()
+    return error
+
+
+def with_other_values(job: Job) -> Job:
+    return job.with_case(values="exact" if _is_full(job) else "full", source="", path="")
+
+
+@contextlib.contextmanager
+def naming_values(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except StateError:
+        raise
+    except WrongOutput as error:
+        kind = "full-mantissa" if _is_full(job) else "exact"
+        raise WrongOutput(f"with {kind} inputs of this shape: {error}") from None
+
+
+def error_of(workspace: Workspace, job: Job, trial: Trial, match: Match) -> Error | None:
+    """On full-mantissa inputs only."""
+    if not _is_full(job) or match.error is None:
+        return None
+    rows = job.case.rows
+    calls = min(-(-ERROR_ROWS // rows), MOST_CALLS, MOST_BYTES // max(match.output_bytes, 1))
+    if calls < 2 or job.case.path or job.case.dtype == job.variant.precision == "float32":
+        return match.error
+    oracle = workspace.oracle(job, calls * rows)
+    return verify_in_parts(trial, oracle, partial(workspace.run, job.device)).error
+
+
+def _is_full(job: Job) -> bool:
+    return bool(job.case.path) or job.case.values == "full"

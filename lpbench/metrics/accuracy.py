@@ -1,0 +1,63 @@
+"""How far logprobs are from the oracle's. docs/checking.md explains how it is judged."""
+
+import math
+from statistics import NormalDist
+
+from ..runs.parts import Error, Subject
+from ..runs.schema import Measurement
+from .findings import Finding
+from .metric import Gauge, Sides, Source, Unit
+from .reasons import Cause, Reason
+from .statistics import ERROR_RATE, Change
+
+NATS = Unit("nats", lambda value: float(str(value)), "{:.1e}".format, "nats", 1)
+
+
+class Accuracy(Gauge):
+    name, figure = "accuracy", "error"
+    description = "Mean error of a logprob."
+    unit, source = NATS, Source.CHECK
+    default_limit = 0.25
+    is_plotted = False
+
+    def applies_to(self, measurement: Measurement) -> bool:
+        gives_logprobs = "logprobs" in measurement.declared.get("outputs", ["logprobs"])
+        return gives_logprobs and not measurement.predicted
+
+    def value(self, measurement: Measurement) -> float | None:
+        return measurement.error.mean if measurement.error else None
+
+    def depends_on(self, subject: Subject) -> tuple[str, ...]:
+        return ("torch", "gpus") if subject.device.is_card else ("torch",)
+
+    def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
+        before, after, limit = old.error, new.error, self.limit_of(new)
+        if before is None or after is None:
+            return super().compare(old, new, sides)
+        verdict: Change = "unchanged"
+        if _exceeds(after, before, limit, sides.family):
+            verdict = "regressed"
+        elif _exceeds(before, after, limit, sides.family):
+            verdict = "improved"
+        # Within float32's rounding, a ratio would be one of two noises.
+        is_real = abs(after.mean - before.mean) > max(before.rounding, after.rounding)
+        return self.finding(
+            new,
+            verdict,
+            Reason(Cause.MEASURED, "mean error"),
+            ratio=after.mean / max(before.mean, before.rounding, 1e-30) if is_real else 1.0,
+            old=before.mean,
+            new=after.mean,
+            limit=limit,
+        )
+
+
+def _exceeds(larger: Error, smaller: Error, limit: float, family: int) -> bool:
+    """By more than the limit, and by more than sampling and float32's rounding can explain."""
+    deviations = NormalDist().inv_cdf(1 - ERROR_RATE / 2 / max(family, 1))
+    spread = math.hypot(larger.standard_error, (1 + limit) * smaller.standard_error)
+    is_past_limit = larger.mean - (1 + limit) * smaller.mean > deviations * spread
+    return is_past_limit and larger.mean - smaller.mean > max(larger.rounding, smaller.rounding)
+
+
+ACCURACY = Accuracy()

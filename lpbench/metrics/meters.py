@@ -1,0 +1,114 @@
+"""A measurement's memory figures, read together. docs/memory.md explains each meter."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ..runs.comparability import fingerprint
+from ..runs.parts import NATIVE_FLOOR_BYTES, TRACED_FLOOR_BYTES, Holder
+from ..runs.schema import Measurement
+from .metric import Sides
+
+COARSE_FLOOR_BYTES = 64 * 2**20  # libraries' own scratch differs between kinds of machine
+MOST_HOLDERS = 4
+NATIVE = "in native code"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One meter on both sides."""
+
+    name: str
+    before: int
+    after: int
+    noise: int = 0  # a change up to this means nothing
+
+    @property
+    def growth(self) -> int:
+        return self.after - self.before if abs(self.after - self.before) > self.noise else 0
+
+
+def peak_of(measurement: Measurement) -> int:
+    """On a card, what was asked for: what is handed out depends on the allocator's history."""
+    return _detail(measurement, "peak_requested_bytes", measurement.peak_bytes or 0)
+
+
+def costs(measurement: Measurement) -> dict[str, int]:
+    """The parts of all that it takes on its device, for a budget."""
+    peak, kept = peak_of(measurement), measurement.retained_bytes or 0
+    parts = {"in the call": peak, "kept between calls": kept}
+    if measurement.device.is_cpu:
+        traced = measurement.peak_traced_bytes or 0
+        parts["in numpy and Python"] = traced * (traced > TRACED_FLOOR_BYTES)
+        if measurement.retained_bytes is not None:  # before that, the resident meter was noisy
+            native = max(0, (measurement.peak_rss_bytes or 0) - peak - traced)
+            native += _detail(measurement, "kept_native_bytes")
+            parts[NATIVE] = native * (native > NATIVE_FLOOR_BYTES)
+    return {name: size for name, size in parts.items() if size}
+
+
+def exact_reading(old: Measurement, new: Measurement) -> Reading:
+    """Torch's peak, with what is kept. Threads can overlap in many ways, which is its noise."""
+    kept = _kept(old, new)
+    name = "predicted " * new.predicted + "peak" + " with what is kept" * any(kept)
+    before, after = peak_of(old) + kept[0], peak_of(new) + kept[1]
+    return Reading(
+        name, before, after, _detail(new if after > before else old, "peak_spread_bytes")
+    )
+
+
+def traced_reading(old: Measurement, new: Measurement) -> Reading:
+    sizes = old.peak_traced_bytes, new.peak_traced_bytes
+    before, after = (0, 0) if sizes[0] is None or sizes[1] is None else (sizes[0], sizes[1])
+    spread = _detail(new if after > before else old, "traced_spread_bytes")
+    return Reading("numpy and Python peak", before, after, TRACED_FLOOR_BYTES + spread)
+
+
+def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Reading | None:
+    """The whole process, with what is kept. None if the two cannot be compared."""
+    is_steady = old.retained_bytes is not None and new.retained_bytes is not None
+    if old.peak_rss_bytes is None or new.peak_rss_bytes is None or sides.base is None:
+        return None
+    if not is_steady and not sides.are_paired:
+        return None
+    before, after = (
+        (each.peak_rss_bytes or 0) + _detail(each, "kept_native_bytes") + kept * new.device.is_cpu
+        for each, kept in zip((old, new), _kept(old, new), strict=True)
+    )
+    is_here = fingerprint(sides.base.environment) == fingerprint(sides.run.environment)
+    noise = NATIVE_FLOOR_BYTES if is_here else COARSE_FLOOR_BYTES
+    if not is_steady:  # as release 36fba89 judged its own meter
+        noise = max(32 * 2**20, before // 10)
+    if "peak_spread_bytes" in old.details and "peak_spread_bytes" in new.details:
+        noise += peak_of(old) + (old.peak_traced_bytes or 0)
+    return Reading("resident peak", before, after, noise)
+
+
+def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
+    """Holders are matched by their code, because an edit moves every line number below it."""
+    spare: Counter[tuple[str, str]] = Counter()
+    for holder in old.holders + old.retainers:
+        spare[holder.label, holder.code] += holder.size_bytes
+    grown, whole = [], peak_of(new) + (new.retained_bytes or 0)
+    for holder in new.holders + new.retainers:
+        matched = min(holder.size_bytes, spare[holder.label, holder.code])
+        spare[holder.label, holder.code] -= matched
+        if (holder.size_bytes - matched) * 200 > whole:
+            grown.append(replace(holder, size_bytes=holder.size_bytes - matched))
+    return largest(grown)
+
+
+def largest(holders: Iterable[Holder]) -> tuple[Holder, ...]:
+    return tuple(sorted(holders, key=lambda holder: -holder.size_bytes)[:MOST_HOLDERS])
+
+
+def _kept(old: Measurement, new: Measurement) -> tuple[int, int]:
+    """Nothing on either side, if one of them predates the figure."""
+    if old.retained_bytes is None or new.retained_bytes is None:
+        return 0, 0
+    return old.retained_bytes, new.retained_bytes
+
+
+def _detail(measurement: Measurement, name: str, default: int = 0) -> int:
+    size = measurement.details.get(name)
+    return size if isinstance(size, int) else default

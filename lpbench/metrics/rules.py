@@ -1,0 +1,72 @@
+"""Whether a change loosened the rules that it is judged by."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..basics.devices import Device
+from ..basics.units import format_limit
+from ..runs.schema import Measurement, Run
+from .findings import Finding
+from .metric import Metric, Sides
+from .reasons import Cause, Reason
+
+_MANTISSA_BITS = {"float32": 24, "float16": 11, "bfloat16": 8}
+# Each declaration's plain value, and whether the second of two values asks less of a variant.
+_DECLARATIONS: dict[str, tuple[Any, Any]] = {
+    "takes": ("hidden", lambda was, now: now != "hidden"),
+    "outputs": ("all", lambda was, now: now != "all" and (was == "all" or set(was) - set(now))),
+    "precision": (
+        "float32",
+        lambda was, now: _MANTISSA_BITS.get(now, 0) < _MANTISSA_BITS.get(was, 0),
+    ),
+    "exact": (True, lambda was, now: not now),
+    "mutates_input": (False, lambda was, now: now),
+    "static_weights": (False, lambda was, now: now),
+    "reuses_outputs": (False, lambda was, now: now),
+    "devices": (
+        "all",
+        lambda was, now: (
+            now != "all" and (was == "all" or not all(Device(each).is_among(now) for each in was))
+        ),
+    ),
+}
+
+
+class Rules(Metric):
+    name = "rules"
+    is_predicted = True
+    only_objects = True
+
+    def judge(self, old: Measurement | None, new: Measurement, sides: Sides) -> list[Finding]:
+        if old is None or sides.base is None or old.status == "skipped":
+            return []
+        changes = [*_looser_limits(old, new, sides.base), *_looser_declarations(old, new)]
+        reason = Reason(Cause.LOOSENED, "; ".join(changes))
+        return [self.finding(new, "regressed", reason)] if changes else []
+
+
+def _looser_limits(old: Measurement, new: Measurement, base: Run) -> Iterator[str]:
+    from . import GAUGES  # the table that lists this metric too
+
+    for gauge in GAUGES.values():
+        before, after = gauge.limit_of(old), gauge.limit_of(new)
+        if after > before and gauge.was_known_to(old, base):
+            yield f"the {gauge.name} limit from {format_limit(before)} to {format_limit(after)}"
+        was, now = gauge.budget_of(old), gauge.budget_of(new)
+        if gauge.budget and was is not None and (now is None or now > was):
+            shown = "none" if now is None else gauge.unit.show(now)
+            yield f"the {gauge.budget.key} budget from {gauge.unit.show(was)} to {shown}"
+
+
+def _looser_declarations(old: Measurement, new: Measurement) -> Iterator[str]:
+    for name, (plain, is_looser) in _DECLARATIONS.items():
+        was, now = old.declared.get(name, plain), new.declared.get(name, plain)
+        if was != now and is_looser(was, now):
+            yield f"{name} from {_show(was)} to {_show(now)}"
+
+
+def _show(value: object) -> str:
+    return (", ".join(value) or "none") if isinstance(value, list) else str(value).lower()
+
+
+RULES = Rules()

@@ -1,0 +1,74 @@
+"""Checks for what one call leaves behind for the next."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..checking.results import Results, WrongOutput
+from ..workloads.inputs import Inputs
+from .verifying import Match, Runner, Trial, copied, digest
+
+_SWAP_ELEMENTS = 2**22
+
+
+class StateError(WrongOutput):
+    """It is right on fresh inputs, and wrong because of an earlier call."""
+
+
+def verify_changed_in_place(
+    trial: Trial, oracle: Any, known: Match, other: Any, run: Runner
+) -> Match:
+    """Call it with the `other` oracle's values in the trial's own tensors, as a training step
+    would leave them, and then with the first ones again. Returns how it matched the other.
+    """
+    spec = trial.variant.spec
+    _swap(trial, other.inputs)
+    try:
+        earlier = trial.results(run)
+        as_returned = copied(earlier)
+    finally:
+        _swap(trial, other.inputs)
+    try:
+        match = trial.judge(as_returned, other)
+    except WrongOutput as error:
+        Trial(trial.variant.bind(other.inputs), trial.settings).verify(other, run)
+        raise _stale(error, spec.static_weights) from None
+    later = trial.results(run)
+    if not spec.reuses_outputs:
+        _require_unchanged(earlier, as_returned, trial.bound.given())
+    try:
+        trial.judge(later, oracle, known)
+    except WrongOutput as error:
+        raise StateError(f"in a later call on the first inputs: {error}") from None
+    return match
+
+
+def _stale(error: WrongOutput, static_weights: bool) -> StateError:
+    step = "" if static_weights else "; declare static_weights = true if it packs the weights once"
+    return StateError(
+        f"it used what it kept of its inputs after they were changed in place ({error}){step}"
+    )
+
+
+def _require_unchanged(earlier: Results, as_returned: Results, inputs: list[Tensor]) -> None:
+    given = {each.untyped_storage().data_ptr() for each in inputs}
+    for name, tensor in earlier.items():
+        is_view_of_input = tensor.untyped_storage().data_ptr() in given
+        if not is_view_of_input and digest({name: tensor}) != digest({name: as_returned[name]}):
+            raise StateError(
+                f"a later call changed the {name} that an earlier one returned; "
+                "declare reuses_outputs = true if that is meant"
+            )
+
+
+def _swap(trial: Trial, other: Inputs) -> None:
+    """A few rows at a time, since a third weight may not fit."""
+    theirs = other.tensors()
+    for name, tensor in trial.bound.inputs.tensors().items():
+        if tensor is not theirs[name]:
+            step = max(1, _SWAP_ELEMENTS * len(tensor) // tensor.numel())
+            for one, two in zip(tensor.split(step), theirs[name].split(step), strict=True):
+                spare = one.clone()
+                one.copy_(two)
+                two.copy_(spare)
+    trial.note_inputs()

@@ -1,0 +1,89 @@
+"""The rest of the verdict line: what was judged, metric by metric."""
+
+from collections import Counter
+
+from ..basics.units import counted
+from ..metrics import GAUGES
+from ..metrics.findings import DECIDED, Finding
+from ..metrics.metric import Metric, Source
+from ..metrics.output import OUTPUT
+from ..metrics.reasons import Cause
+from ..runs.parts import Key
+from .explaining import doubt
+from .report import Report
+
+_ORDER = (Source.METER, Source.CLOCK, Source.CHECK)
+_WHY_NOT = {
+    Cause.NEW: "new",
+    Cause.SKIPPED_IN_BASE: "new",
+    Cause.NO_FIGURE_IN_BASE: "not in the baseline",
+    Cause.OTHER_HARDWARE: "for other hardware",
+    Cause.OUT_OF_MEMORY_ON_BOTH: "out of memory",
+    Cause.OUT_OF_MEMORY_IN_BASE: "out of memory in the base",
+    Cause.WRONG_IN_BASE: "wrong in the base",
+    Cause.NOT_RUN: "did not run",
+    Cause.NO_OUTPUT: "did not run",
+}
+_OTHER = {"cpu": "CPU", "isa": "CPU", "gpus": "card", "torch": "version of torch"}
+
+
+def tally(report: Report) -> str:
+    summary = _against_base(report) if report.base else _alone(report)
+    return f"{doubt(report.verdict)}. {summary}" if report.verdict.reason else summary
+
+
+def _alone(report: Report) -> str:
+    run = report.run
+    counts = Counter(
+        "predicted" if m.predicted and m.status == "ok" else m.status for m in run.measurements
+    )
+    counts["over budget"] = sum(f.fails and f.metric in GAUGES for f in report.verdict.findings)
+    order = ("wrong", "crashed", "timeout", "over budget", "ok", "predicted", "oom", "skipped")
+    parts = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
+    scope = f"{counted(len(run.measurements), 'measurement')}, with no base"
+    return f"{parts} ({scope})" if parts else scope
+
+
+def _against_base(report: Report) -> str:
+    findings = report.verdict.findings
+    gauges = sorted(GAUGES.values(), key=lambda gauge: _ORDER.index(gauge.source))
+    judged = ", ".join(filter(None, (_judged(report, metric) for metric in (OUTPUT, *gauges))))
+    counts = Counter("waived" if f.waived else f.verdict for f in findings)
+    changes = {word: f"{counts[word]:,} {word}" for word in counts}
+    first = [changes[word] for word in ("regressed",) if word in changes]
+    last = [changes[word] for word in ("waived", "improved") if word in changes]
+    return "; ".join([*first, judged or "nothing was judged", *last])
+
+
+def _judged(report: Report, metric: Metric) -> str:
+    """Such as "memory 120/140 (20 new)". Skipped measurements are not expected, and not counted."""
+    measurements = report.run.by_key()
+    entries: dict[Key, Finding] = {}
+    for each in report.verdict.findings:
+        new = measurements.get(each.key)
+        is_expected = new is None or (new.status != "skipped" and metric.applies_to(new))
+        if (
+            each.metric == metric.name
+            and is_expected
+            and not (each.key in entries and entries[each.key].verdict in DECIDED)
+        ):
+            entries[each.key] = each
+    if not entries:
+        return ""
+    left = [each for each in entries.values() if each.verdict not in DECIDED]
+    elsewhere = [each for each in left if each.reason.cause is Cause.OTHER_ENVIRONMENT]
+    counts = Counter(
+        _WHY_NOT.get(f.reason.cause, "inconclusive")
+        for f in left
+        if f.reason.cause is not Cause.OTHER_ENVIRONMENT
+    )
+    name = "outputs" if metric is OUTPUT else metric.name
+    reasons = [f"{count:,} {words}" for words, count in counts.most_common()]
+    why = ", ".join([*map(_origin, elsewhere[:1]), *reasons])
+    return f"{name} {len(entries) - len(left):,}/{len(entries):,}" + f" ({why})" * bool(why)
+
+
+def _origin(finding: Finding) -> str:
+    names = [each.name for each in finding.reason.differences]
+    other = next((_OTHER[name] for name in _OTHER if name in names), "environment")
+    return f"the baseline is from another {other}"
