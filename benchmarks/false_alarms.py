@@ -13,14 +13,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-ROWS = {
-    128: 30,
-    256: 24,
-    512: 20,
-    1024: 14,
-    2048: 8,
-    4096: 4,
-}  # and how often, since rows cost time
+ROWS = {128: 30, 256: 24, 512: 20, 1024: 14, 2048: 8, 4096: 4}  # and their shares of the gates
 KINDS = ("example",) * 7 + ("fused",) * 2 + ("compiled",)
 COMPILED = """
 import torch, logprobs_example
@@ -65,7 +58,8 @@ def main(root: Path, gates: int) -> int:
     run(root, "git", "init")
     run(root, *LPBENCH, "init")
     (root / "compiled.py").write_text(COMPILED)
-    chance, alarms, peaks = random.Random(0), 0, defaultdict(set)
+    chance, alarms = random.Random(0), 0
+    peaks: defaultdict[object, set[tuple[int, int]]] = defaultdict(set)
     for number, rows in enumerate(chance.choices(list(ROWS), list(ROWS.values()), k=gates)):
         kind = KINDS[number % len(KINDS)]
         case = kind, rows, 2 ** chance.randint(4, 10) * (kind != "fused"), chance.choice([0, 20])

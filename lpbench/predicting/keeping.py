@@ -62,14 +62,20 @@ def follow_growth(
         and (len(held) < 5 or held[-1].size_bytes < MOST_BYTES)
     ):
         held.append(call_again())
-    leaked = max(0, held[-1].size_bytes - held[-3].size_bytes) // 2 if is_growing() else 0
-    last = held[-1]
+    last, earlier = held[-1], held[-3]
+    in_data = _per_call(last.data_bytes - earlier.data_bytes, DATA_GROWTH_BYTES)
+    in_objects = _per_call(last.object_bytes - earlier.object_bytes, OBJECT_GROWTH_BYTES)
+    leaked = in_data + in_objects if is_growing() else 0
     # A few of Python's objects come and go, and the figure has to repeat to the byte.
-    has_objects = with_objects and (leaked or last.object_bytes >= KEPT_FLOOR_BYTES)
-    size = last.size_bytes if has_objects else last.data_bytes
+    has_objects = bool(leaked and in_objects) or last.object_bytes >= KEPT_FLOOR_BYTES
+    size = last.size_bytes if has_objects and with_objects else last.data_bytes
     if size < KEPT_FLOOR_BYTES and not leaked:
         return Kept()
-    return Kept(size, leaked, summed(last.holders + last.objects * bool(has_objects or leaked)))
+    return Kept(size, leaked, summed(last.holders + last.objects * has_objects))
+
+
+def _per_call(two_calls_bytes: int, least: int) -> int:
+    return two_calls_bytes // 2 if two_calls_bytes >= least else 0
 
 
 def summed(holders: Iterable[Holder]) -> tuple[Holder, ...]:

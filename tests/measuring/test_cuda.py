@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lpbench.basics.devices import CPU
+from lpbench.basics.devices import CPU, Device
 from lpbench.basics.errors import InputError
 from lpbench.engine.bench.schedule import choose_devices
-from lpbench.measuring.protocol import Hardware
+from lpbench.measuring.protocol import Hardware, Imported
 from lpbench.measuring.worker.hardware import cuda, survey
+from lpbench.measuring.worker.meters.memory import Meter
 from tests.support import lpbench, suite_text, variant_source, write
 
 
@@ -75,6 +76,22 @@ def test_peaks_count_from_what_was_held_before(scripted):
     }
 
 
+@pytest.mark.parametrize(
+    ("left", "kept", "leaked"), [([], 0, 0), ([2**20], 2**20, 0), ([2**20] * 99, 20 * 2**20, 2**20)]
+)
+def test_what_stays_on_a_card_is_kept_or_leaked(scripted, left, kept, leaked):
+    stats, left = scripted[1], iter(left)
+
+    def call():
+        for kind in ("allocated", "requested"):
+            stats[f"{kind}_bytes.all.peak"] = stats[f"{kind}_bytes.all.current"] + 4096
+        stats["requested_bytes.all.current"] += next(left, 0)
+
+    meter = Meter(Device("cuda:0"), lambda: call, id, lambda f, meter: meter(f), __file__.__eq__)
+    found, _ = meter.measure(Imported({}, 0, False))
+    assert (found.peak_bytes, found.retained_bytes, found.leaked_bytes) == (4096, kept, leaked)
+
+
 def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
     found = survey.find_devices()
     assert [each.free_bytes for each in found[1:]] == [5, 6]
@@ -83,6 +100,15 @@ def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
     assert choose_devices(("cuda",), found) == ["cuda:0", "cuda:1"]
     with pytest.raises(InputError, match=r"cuda is not available.*cuda-predicted"):
         choose_devices(("cuda",), (Hardware(CPU),))
+
+
+@pytest.mark.gpu
+def test_a_cache_on_a_card_is_charged_and_the_blas_workspace_is_not():
+    cache = "vars(head).setdefault('x', torch.empty(2**20, device=hidden.device))"
+    write("v.py", variant_source(cache))
+    suite = write("s.toml", suite_text("naive = {}", 'cached = "v.py:logprobs"'))
+    done = lpbench("run", suite, "--device", "cuda:0", "--metrics", "memory", "--json")
+    assert [each["retained_bytes"] for each in done.json["measurements"]] == [0, 2**22]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Whether the base side really ran the base's code."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,46 +12,12 @@ from ...workloads.specs import VariantSpec
 from ..revisions.changes import Changes
 from .side import Side
 
-_NATIVE_SOURCES = [
-    ".c",
-    ".cc",
-    ".cpp",
-    ".cxx",
-    ".c++",
-    ".h",
-    ".hh",
-    ".hpp",
-    ".inc",
-    ".inl",
-    ".cu",
-    ".cuh",
-    ".hip",
-    ".s",
-    ".asm",
-    ".f",
-    ".f90",
-    ".rs",
-    ".go",
-    ".zig",
-    ".pyx",
-    ".pxd",
-    ".pxi",
-    ".in",
-    ".cmake",
-    ".mk",
-    ".bzl",
-]
-_BUILD_FILES = [
-    "cmakelists.txt",
-    "makefile",
-    "setup.py",
-    "build.py",
-    "build.sh",
-    "meson.build",
-    "cargo.toml",
-    "cargo.lock",
-    "build",
-]
+_NATIVE_SOURCE = re.compile(
+    r".*\.(c|cc|cpp|cxx|c\+\+|h|hh|hpp|inc|inl|cu|cuh|hip|s|asm|f|f90|rs|go|zig|pyx|pxd|pxi|in"
+    r"|cmake|mk|bzl)|cmakelists\.txt|makefile|setup\.py|build(\.py|\.sh)?|meson\.build"
+    r"|cargo\.(toml|lock)",
+    re.IGNORECASE,
+)
 _TEMPLATES = (".in", ".j2", ".jinja", ".jinja2", ".tmpl", ".template", ".proto")
 
 
@@ -131,7 +98,7 @@ def _doubt(variant: str, base: Side, new: Side, changes: Changes, run: Run) -> s
 
 def _may_build(source: Path, product: Path) -> bool:
     if ".so" in product.suffixes:
-        return source.suffix.lower() in _NATIVE_SOURCES or source.name.lower() in _BUILD_FILES
+        return bool(_NATIVE_SOURCE.fullmatch(source.name))
     stems = (
         path.name.partition(".")[0].strip("_").removesuffix("_pb2") for path in (source, product)
     )
