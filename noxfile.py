@@ -69,6 +69,7 @@ def tests(session: nox.Session) -> None:
     """The quick tests. `-- -m slow` runs the rest."""
     install(session, "transformers", "playwright", "mypy", "nox", "pyyaml", "pytest-xdist")
     install_triton(session)
+    session.env["OMP_WAIT_POLICY"] = "passive"  # or each process's idle threads slow the others
     session.run(
         "python", "-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", *session.posargs
     )

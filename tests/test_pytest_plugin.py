@@ -11,6 +11,7 @@ def run_pytest(*words):
     return finish(python("-m", "pytest", "-p", "lpbench.pytest_plugin", *words))
 
 
+@pytest.mark.slow
 def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
     pytest.importorskip("pytest_benchmark")
     entries = 'steady = "steady.py:logprobs"', 'grows = "grows.py:logprobs"', "chunked = {}"
@@ -35,6 +36,7 @@ def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
     assert list(Path(".benchmarks").rglob("*_x.json"))
 
 
+@pytest.mark.slow
 def test_a_selection_that_could_not_be_judged_fails(repo):
     suite = suite_text('mine = "v.py:logprobs"', "naive = {}")
     repo.commit({"v.py": "import gone", "s.toml": suite})

@@ -154,6 +154,7 @@ SHAPE = [
 ]
 
 
+@pytest.mark.slow
 def test_fit_survives_failing_probes_and_finds_the_edge():
     found = lpbench("fit", "--variant", "naive", *SHAPE).json
     edge = 128 * MIB / (100_000 * 17)  # logits, logprobs, and the rank's comparison and cast
@@ -161,6 +162,7 @@ def test_fit_survives_failing_probes_and_finds_the_edge():
     assert (found["probes"][0]["rows"], found["probes"][0]["fits"]) == (32768, False)
 
 
+@pytest.mark.slow
 def test_fit_halves_for_a_variant_that_cannot_be_predicted():
     write("v.py", variant_source("token_ids.tolist()"))
     found = lpbench("fit", "--variant", "v.py:logprobs", "--max-rows", "320", *SHAPE).json

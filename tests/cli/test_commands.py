@@ -81,6 +81,7 @@ def test_a_baseline_from_none_to_accepted_to_regressed():
     assert lpbench(*words, "--only", "nothing").code == 3
 
 
+@pytest.mark.slow
 def test_peaks_and_the_fingerprint_repeat_in_any_order_of_variants():
     entries = [
         "naive = {}",
@@ -157,6 +158,7 @@ def test_the_step_summary_appears_with_no_token(monkeypatch):
     assert summary.startswith("before\n### ") and "+31.0%" in summary
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     pytest.importorskip("rich")
     ours, theirs = pty.openpty()

@@ -16,6 +16,7 @@ def commits(repo):
     return made
 
 
+@pytest.mark.slow
 def test_a_memory_regression_is_found_past_a_commit_that_does_not_run(commits, repo):
     words = "bisect", "lpbench.toml", commits[0], commits[-1], "--metrics", "memory", "--json"
     found = lpbench(*words).json

@@ -83,6 +83,7 @@ def is_running(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "words"), [(signal.SIGINT, ["run"]), (signal.SIGKILL, ["gate", "--against", "HEAD"])]
 )

@@ -30,6 +30,7 @@ def line_of(source, words):
     return next(n for n, line in enumerate(source.splitlines(), 1) if words in line)
 
 
+@pytest.mark.slow
 def test_a_cache_counts_however_it_is_made_and_its_line_is_named(repo):
     caches = {
         "first_use": (CACHED, "torch.empty"),
@@ -60,6 +61,7 @@ def test_a_cache_counts_however_it_is_made_and_its_line_is_named(repo):
     assert (memory["removed"]["verdict"], memory["same"]["verdict"]) == ("improved", "unchanged")
 
 
+@pytest.mark.slow
 def test_a_leak_is_called_one(repo):
     leaks = {
         "tensors": "torch.empty(2**19)",
@@ -85,6 +87,7 @@ def test_a_leak_is_called_one(repo):
     assert memory["counter"]["verdict"] == "unchanged"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda-predicted"])
 def test_memory_on_other_threads_counts(repo, device):
     in_pool = "with ThreadPoolExecutor(1) as pool: return pool.submit(call, {}).result()"
@@ -102,6 +105,7 @@ def test_memory_on_other_threads_counts(repo, device):
     assert memory["cached"]["verdict"] == "regressed"
 
 
+@pytest.mark.slow
 def test_native_memory_counts_and_moving_memory_between_meters_does_not(repo):
     changes = {
         "in_the_call": (PLAIN, chunked("libc.free(malloc(40 * 2**20))", MALLOC)),
@@ -199,6 +203,7 @@ def test_both_sides_get_the_same_calls_and_restarts(repo, tmp_path_factory):
     assert histories["True"] == histories["False"] and len(histories["True"]) >= 3
 
 
+@pytest.mark.slow
 def test_a_side_that_the_other_crowds_out_is_tried_alone(repo, tmp_path_factory):
     """As on a small card: whoever finds the other's worker alive runs out of memory."""
     card = tmp_path_factory.mktemp("card")

@@ -71,6 +71,7 @@ def test_two_percent_of_memory_is_caught_through_torch_numpy_and_options(repo):
     assert done.findings("coverage")["naive"]["verdict"] == "regressed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("install", ["path", "finder"])
 def test_the_base_imports_its_own_modules_under_an_editable_install(
     install, repo, monkeypatch, tmp_path_factory
@@ -147,6 +148,7 @@ def test_in_its_own_repository_the_built_in_variants_are_what_is_gated(repo):
     )
 
 
+@pytest.mark.slow
 def test_the_base_can_have_an_interpreter_of_its_own_with_only_torch_and_numpy(
     repo, tmp_path_factory
 ):
@@ -175,6 +177,7 @@ def test_a_shallow_clone_gets_the_command_that_fixes_it(repo, monkeypatch):
     subprocess.run(["git", "rev-parse", "HEAD~1"], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_three_shards_merged_give_what_one_run_gives(repo):
     grid = GRID.replace("rows = 8", "rows = [8, 30, 90]").replace("k = 3", "k = [0, 3]")
     repo.commit(

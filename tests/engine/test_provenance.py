@@ -17,6 +17,7 @@ def holding(size):
     return variant_source(f"held = torch.empty({size})")
 
 
+@pytest.mark.slow
 def test_a_strict_editable_install_is_followed_through_its_links(repo, monkeypatch):
     files = {"python/engine/__init__.py": "", "python/engine/core.py": holding(2**18)}
     repo.commit(files | {".gitignore": "build\n", "lpbench.toml": SUITE})
@@ -28,6 +29,7 @@ def test_a_strict_editable_install_is_followed_through_its_links(repo, monkeypat
     assert lpbench(*MEMORY).findings("memory")["mine"]["verdict"] == "regressed"
 
 
+@pytest.mark.slow
 def test_an_installed_copy_of_the_repository_is_refused(repo, monkeypatch, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     repo.commit({"python/engine/core.py": holding(1), "lpbench.toml": SUITE})
@@ -65,6 +67,7 @@ def test_the_base_opens_its_own_data_files(repo):
     assert lpbench(*MEMORY).findings("memory")["mine"]["verdict"] == "regressed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [False, True])
 def test_an_installed_wheel_of_the_repository_is_refused(
     repo, monkeypatch, tmp_path_factory, adapter
@@ -140,6 +143,7 @@ def test_a_move_is_followed(repo, staged, names):
     assert lpbench("gate", suite, *MEMORY[1:]).verdicts("memory") == {"mine": "regressed"}
 
 
+@pytest.mark.slow
 def test_a_submodule_that_is_checked_out_after_a_first_gate(repo, tmp_path_factory):
     inner = Repo(tmp_path_factory.mktemp("inner"))
     inner.commit({"core.py": holding(2**18)})

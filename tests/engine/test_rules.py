@@ -35,6 +35,7 @@ def test_the_stricter_limit_judges_until_the_loosening_is_waived_once(repo, befo
     assert "earlier change" in lpbench(*GATE).findings("rules")["mine"]["message"]
 
 
+@pytest.mark.slow
 def test_each_looser_declaration_is_a_finding_and_a_tighter_one_is_not(repo):
     changes = {
         "precision": ("", ', precision = "bfloat16"'),

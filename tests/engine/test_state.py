@@ -57,6 +57,7 @@ def test_state_between_calls_is_wrong_unless_it_is_declared():
     assert all(each["error"] for each in declared.json["measurements"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reuses", "by_head"])
 def test_check_sees_state_too(name):
     source, message, declaration = STATEFUL[name]
@@ -86,6 +87,7 @@ def test_an_output_that_goes_wrong_in_a_later_call(call, metrics):
     assert (done.code, done.json["measurements"][0]["status"]) == (1, "wrong")
 
 
+@pytest.mark.slow
 def test_a_fix_of_a_wrong_output_passes_but_not_with_more_memory(repo):
     wrong = chunked("return score(hidden * 2, head, token_ids, k)")
     done = gate_changes(
@@ -95,6 +97,7 @@ def test_a_fix_of_a_wrong_output_passes_but_not_with_more_memory(repo):
     assert lpbench(*GATE, "--only", "fixed").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [16, 128])
 def test_a_doubled_error_inside_the_bound_regresses_accuracy_and_can_be_waived(repo, rows):
     def scaled(factor):
