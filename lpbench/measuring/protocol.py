@@ -91,6 +91,7 @@ class Job:
     case: Case
     variant: VariantSpec
     device: Device
+    is_repeated: bool = False  # its inspection makes more calls
 
     def with_case(self, **changes: Any) -> "Job":
         return replace(self, case=replace(self.case, **changes))

@@ -93,7 +93,8 @@ def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
     for holder in new.holders + new.retainers:
         matched = min(holder.size_bytes, spare[holder.label, holder.code])
         spare[holder.label, holder.code] -= matched
-        if (holder.size_bytes - matched) * 200 > whole:
+        leaks = holder.kept and new.leaked_bytes > old.leaked_bytes  # however little so far
+        if (holder.size_bytes - matched) * 200 > (0 if leaks else whole):
             grown.append(replace(holder, size_bytes=holder.size_bytes - matched))
     return largest(grown)
 

@@ -44,7 +44,9 @@ def verify_changed_in_place(
 
 
 def _stale(error: WrongOutput, static_weights: bool) -> StateError:
-    step = "" if static_weights else "; declare static_weights = true if it packs the weights once"
+    step = "; refresh the copy when its source changes"
+    if not static_weights:
+        step += ", or declare static_weights = true if the weights are never updated"
     return StateError(
         f"it used what it kept of its inputs after they were changed in place ({error}){step}"
     )

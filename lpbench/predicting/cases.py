@@ -30,7 +30,7 @@ def predict_calls(variant: Loaded, case: Case, device: Device) -> tuple[list[Pre
             time.sleep(0.05 * found[-1].in_threads)  # for them to let go of their last task
             gc.collect()
         holders = tuple(each for ledger in ledgers for each in ledger.survivors())
-        return Held(sum(each.size_bytes for each in holders), holders=holders)
+        return Held(sum(each.size_bytes for each in holders), holders=holders, tensors=len(holders))
 
     held, kept = [call_again()], Kept()
     if held[0].size_bytes:

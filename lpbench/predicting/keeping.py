@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..runs.parts import Holder
+from .windows import Windows
 
 KEPT_FLOOR_BYTES = 2**16  # less than this is constants and bookkeeping, and counts as nothing
+TENSOR_BYTES = 512  # the least that one costs: a card's smallest block, or its objects on the host
 DATA_GROWTH_BYTES = 256  # a call, in tensors and arrays; a running statistic takes less ...
 OBJECT_GROWTH_BYTES = 2**12  # ... and a line of a log takes less than this in Python objects
 MOST_CALLS, MOST_BYTES = 20, 2**30  # after either, what still grows is a leak
@@ -26,10 +28,15 @@ class Held:
     object_bytes: int = 0  # in Python's own objects; with a card, in all that is on the host
     holders: tuple[Holder, ...] = ()
     objects: tuple[Holder, ...] = ()
+    tensors: int = 0
+
+    def data_growth(self, earlier: "Held") -> int:
+        more_tensors = self.tensors - earlier.tensors
+        return max(self.data_bytes - earlier.data_bytes, more_tensors * TENSOR_BYTES)
 
     def outgrows(self, earlier: "Held") -> bool:
         return (
-            self.data_bytes - earlier.data_bytes >= DATA_GROWTH_BYTES
+            self.data_growth(earlier) >= DATA_GROWTH_BYTES
             or self.object_bytes - earlier.object_bytes >= OBJECT_GROWTH_BYTES
         )
 
@@ -63,15 +70,31 @@ def follow_growth(
     ):
         held.append(call_again())
     last, earlier = held[-1], held[-3]
-    in_data = _per_call(last.data_bytes - earlier.data_bytes, DATA_GROWTH_BYTES)
+    in_data = _per_call(last.data_growth(earlier), DATA_GROWTH_BYTES)
     in_objects = _per_call(last.object_bytes - earlier.object_bytes, OBJECT_GROWTH_BYTES)
     leaked = in_data + in_objects if is_growing() else 0
+    if leaked and not in_objects and (full := _with_full_windows(last, len(held), call_again)):
+        last, leaked = full, 0
     # A few of Python's objects come and go, and the figure has to repeat to the byte.
     has_objects = bool(leaked and in_objects) or last.object_bytes >= KEPT_FLOOR_BYTES
     size = last.size_bytes if has_objects and with_objects else last.data_bytes
     if size < KEPT_FLOOR_BYTES and not leaked:
         return Kept()
     return Kept(size, leaked, summed(last.holders + last.objects * has_objects))
+
+
+def _with_full_windows(last: Held, calls: int, call_again: Callable[[], Held]) -> Held | None:
+    """What will be held in the end, if all the growth goes into windows of a fixed length."""
+    windows = Windows()
+    now = call_again()
+    appended, growth = windows.appended_since(), now.data_bytes - last.data_bytes
+    is_all = appended.size_bytes >= growth and appended.tensors >= now.tensors - last.tensors
+    if not appended.calls_to_fill or not is_all:
+        return None
+    rest = Holder("predicted for a full deque", growth * max(0, appended.calls_to_fill - calls))
+    return dataclasses.replace(
+        last, data_bytes=last.data_bytes + rest.size_bytes, holders=(*last.holders, rest)
+    )
 
 
 def _per_call(two_calls_bytes: int, least: int) -> int:

@@ -111,10 +111,13 @@ def _timed(finding: Finding) -> str:
     said = _before_and_after(finding, remarks)
     if finding.verdict != "inconclusive":
         return said
-    if not ratio or not low:
+    if not ratio or not low or not high:
         return f"{said}; too few samples to detect anything"
     detectable = format_change((1 + (finding.limit or 0)) * ratio / low)
-    return f"{said}; only a slowdown of {detectable} or more could have been detected"
+    return (
+        f"{said}; more than {format_change(high)} is ruled out, but only a slowdown of "
+        f"{detectable} or more could have been detected as a regression"
+    )
 
 
 def _over_budget(finding: Finding) -> str:

@@ -49,10 +49,12 @@ def _against_base(report: Report) -> str:
     gauges = sorted(GAUGES.values(), key=lambda gauge: _ORDER.index(gauge.source))
     judged = ", ".join(filter(None, (_judged(report, metric) for metric in (OUTPUT, *gauges))))
     counts = Counter("waived" if f.waived else f.verdict for f in findings)
-    changes = {word: f"{counts[word]:,} {word}" for word in counts}
-    first = [changes[word] for word in ("regressed",) if word in changes]
-    last = [changes[word] for word in ("waived", "improved") if word in changes]
-    return "; ".join([*first, judged or "nothing was judged", *last])
+    parts = [judged or "nothing was judged"]
+    if failing := ", ".join(dict.fromkeys(each.metric for each in findings if each.fails)):
+        # After a failure, a bare "outputs 4/4" would read as four that were right.
+        parts = [f"{counts['regressed']:,} regressed ({failing})", f"judged {judged or 'no more'}"]
+    parts += [f"{counts[word]:,} {word}" for word in ("waived", "improved") if counts[word]]
+    return "; ".join(parts)
 
 
 def _judged(report: Report, metric: Metric) -> str:

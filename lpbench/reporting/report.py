@@ -1,6 +1,6 @@
 """What every format shows: a run, its base, the verdict, and a row for each measurement."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -84,10 +84,16 @@ class Report:
         """Only what changed, worst first."""
         changes: dict[object, Finding] = {}
         for each in self._findings("regressed", "improved"):
-            # A loosened rule is one edit, however many of a variant's cases it reaches.
-            is_rule = each.reason.cause is Cause.LOOSENED
-            changes.setdefault((each.variant, each.reason, each.waived) if is_rule else each, each)
+            changes.setdefault(_edit(each), each)
         return list(changes.values())
+
+    def repeats(self, change: Finding) -> int:
+        """How many other findings it stands for."""
+        return self._edits[_edit(change)] - 1
+
+    @cached_property
+    def _edits(self) -> Counter[object]:
+        return Counter(map(_edit, self.verdict.findings))
 
     @cached_property
     def unsettled(self) -> set[Finding]:
@@ -113,3 +119,9 @@ def _floors(run: Run) -> dict[tuple[str, str], float]:
             place = each.shape_id, each.device
             floors[place] = min(seconds, floors.get(place, seconds))
     return floors
+
+
+def _edit(finding: Finding) -> object:
+    """A loosened rule is one edit, however many of a variant's cases it reaches."""
+    is_rule = finding.reason.cause is Cause.LOOSENED
+    return (finding.variant, finding.reason, finding.waived) if is_rule else finding

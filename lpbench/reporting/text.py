@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..basics.units import counted
 from . import wording
 from .columns import figure_columns
 from .headline import tally
@@ -30,7 +31,7 @@ def table(report: Report) -> str:
     figures = figure_columns(report)
     titles = ["variant", *(column.short_title for column in figures), "output"]
     rows = [
-        [row.new.variant, *(column.text(row) for column in figures), wording.outcome(row.new)[:100]]
+        [row.new.variant, *(column.text(row) for column in figures), _cut(wording.outcome(row.new))]
         for row in report.rows
     ]
     header, *body = columns([titles, *rows], f"<{'>' * len(figures)}<")
@@ -38,6 +39,10 @@ def table(report: Report) -> str:
     for (case_id, device), group in report.cases.items():
         lines += [printable(f"{case_id} on {device}"), *(f"  {next(remaining)}" for _ in group)]
     return "\n".join(lines) + "\n"
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:97]}..."
 
 
 def verdict(report: Report) -> str:
@@ -55,6 +60,8 @@ def verdict(report: Report) -> str:
             else wording.label(finding)
         )
         lines += [f"{word} {finding.metric}: {finding.name}", f"    {wording.explanation(finding)}"]
+        if others := report.repeats(finding):
+            lines[-1] += f" (and in {counted(others, 'other measurement')})"
         lines += [f"    + {wording.holder_line(holder)}" for holder in finding.grown]
     if hidden := len(report.changes) + len(report.undecided) - len(shown):
         lines.append(f"... and {hidden} more that do not fail; --json lists them all")

@@ -6,6 +6,7 @@ from collections import Counter
 
 from ..basics.units import counted, format_bytes, format_change
 from ..gating.verdict import Verdict
+from ..metrics.accuracy import ACCURACY
 from ..metrics.coverage import COVERAGE
 from ..metrics.findings import Finding
 from ..metrics.metric import Gauge, Source
@@ -85,6 +86,8 @@ def change(row: Row, metric: str) -> str:
     finding = row.findings.get(metric)
     if finding is None or finding.ratio is None:
         return ""
+    if finding.ratio == 1 and finding.old != finding.new and finding.metric == ACCURACY.name:
+        return "rounding"
     return format_change(finding.ratio) + ("?" if finding.verdict == "inconclusive" else "")
 
 

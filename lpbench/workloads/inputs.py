@@ -15,6 +15,7 @@ from .cases import Case
 
 _PIECE = 2**18  # values from one generator; fixed, so that threads do not change the result
 _WEIGHT, _BIAS, _HIDDEN, _TOKENS = range(4)
+SHARP_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,19 @@ def generate_inputs(case: Case, device: str, head: Head | None = None) -> Inputs
         drawn = np.random.default_rng([case.seed, _TOKENS]).integers(case.vocab, size=case.rows)
         token_ids = torch.tensor(drawn, device=device)
     return Inputs(hidden, head or generate_head(case, device), token_ids)
+
+
+def sharpened(inputs: Inputs) -> Inputs:
+    """Generated inputs whose first rows' logits have deviations of at least 48, 24, 12 and 6.
+
+    Their scored tokens are unlikely. The factors are powers of two, so exact values stay exact.
+    """
+    hidden, head = inputs.hidden.clone(), inputs.head
+    deviation = math.sqrt(hidden.shape[1]) / 8 * max(head.scale, 1 / 16)
+    for number, row in enumerate(hidden[:SHARP_ROWS]):
+        sign = -1 if row.double() @ head.weight[inputs.token_ids[number]].double() > 0 else 1
+        row *= sign * 2 ** max(0, math.ceil(math.log2(48 / deviation)) - number)
+    return Inputs(hidden, inputs.head, inputs.token_ids)
 
 
 def _draw(case: Case, stream: int, shape: tuple[int, ...], divisor: int, device: str) -> Tensor:

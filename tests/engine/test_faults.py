@@ -32,7 +32,7 @@ FAULTS = {
         "row 0",
     ),
     "dies_when_timed": (
-        "open('n', 'a').write('x'); assert os.stat('n').st_size < 7",
+        "open('n', 'a').write('x'); assert os.stat('n').st_size < 17",
         "crashed",
         "being timed",
     ),

@@ -23,6 +23,8 @@ MALLOC = (
     "libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p\n"
     "def malloc(size):\n    return ctypes.c_void_p(ctypes.memset(libc.malloc(size), 1, size))"
 )
+MAP, ONES = "mmap.mmap(-1, 2**23)", "torch.ones(2**20)"
+COUNTER = "import itertools\nN = itertools.count(1)\n"
 POOL = "POOL = ThreadPoolExecutor(1); POOL.submit(int).result()"
 
 
@@ -45,6 +47,9 @@ def test_a_cache_counts_however_it_is_made_and_its_line_is_named(repo):
             ),
             "torch.ones",
         ),
+        "mapped": (chunked("workspace(0)", "import mmap\n" + CACHE.format(MAP)), MAP),
+        "mapped_at_import": (chunked(top=f"import mmap\nPAGES = {MAP}"), MAP),
+        "late": (chunked("if next(N) == 7: workspace(0)", COUNTER + CACHE.format(ONES)), ONES),
         "filled_slowly": (
             chunked("LAST[:] = [*LAST[-5:], torch.empty(2**18)]", "LAST = []"),
             "LAST[:]",
@@ -67,6 +72,7 @@ def test_a_leak_is_called_one(repo):
         "tensors": "torch.empty(2**19)",
         "arrays": "numpy.empty(2**18)",
         "results": "call()",
+        "scalars": "hidden.mean()",
         "floats": "call()[1].tolist()",
         "graphs": "(torch.ones(2**17, requires_grad=True) * 2).exp().sum()",
     }
@@ -83,7 +89,7 @@ def test_a_leak_is_called_one(repo):
             True,
         ), memory[name]
     assert "a leak of 2.00 MiB with every call" in memory["tensors"]["message"]
-    assert "LOG.append" in memory["tensors"]["grown"][0]["code"]
+    assert all("LOG.append" in memory[name]["grown"][0]["code"] for name in ("tensors", "scalars"))
     assert memory["counter"]["verdict"] == "unchanged"
 
 
@@ -119,6 +125,29 @@ def test_native_memory_counts_and_moving_memory_between_meters_does_not(repo):
     }
     found = gate_changes(repo, changes).verdicts("memory")
     assert found == {name: "unchanged" if "to_" in name else "regressed" for name in changes}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-predicted"])
+def test_a_window_of_fixed_length_is_no_leak_and_costs_what_it_will_hold(device):
+    top = "import collections\nLAST, ALL = collections.deque(maxlen=100), []"
+    bodies = {
+        "means": "LAST.append({'mean': hidden.mean()})",
+        "blocks": "LAST.append(hidden.new_empty(2**10))",
+        "both": "LAST.append(hidden.mean()); ALL.append(hidden.mean())",
+    }
+    entries = [
+        f'{name} = "{write(f"{name}.py", chunked(body, top))}:logprobs"'
+        for name, body in bodies.items()
+    ]
+    write("lpbench.toml", suite_text(*entries))
+    found = lpbench("run", "--metrics", "memory", "--device", device, "--json").json["measurements"]
+    assert [bool(each.get("leaked_bytes")) for each in found] == [False, False, True]
+    assert [each["retained_bytes"] for each in found[:2]] == [0, 100 * 2**12]
+
+
+def test_a_peak_in_every_fifth_call_counts(repo):
+    now_and_then = chunked("if next(N) % 5 == 0: call(128)", COUNTER)
+    assert gate_changes(repo, {"v": (PLAIN, now_and_then)}).findings("memory")["v"]["ratio"] > 7
 
 
 def test_work_in_a_child_process_is_not_taken_for_an_improvement(repo):

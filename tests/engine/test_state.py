@@ -80,11 +80,19 @@ def test_a_cache_that_follows_updates_and_a_view_of_an_input_are_right():
     assert run(sources, grid=GRID.replace("k = 3", "k = 0")).code == 0
 
 
-@pytest.mark.parametrize(("call", "metrics"), [(6, "output"), (10, "latency")])
-def test_an_output_that_goes_wrong_in_a_later_call(call, metrics):
-    body = f"CALLS.append(0)\nif len(CALLS) >= {call}: return score(hidden * 2, head, token_ids, k)"
-    done = run({"late": chunked(body, "CALLS = []")}, metrics=metrics)
-    assert (done.code, done.json["measurements"][0]["status"]) == (1, "wrong")
+@pytest.mark.parametrize(
+    ("call", "rows", "metrics"), [(6, 8, "output"), (10, 4, "output"), (10, 8, "latency")]
+)
+def test_an_output_that_goes_wrong_in_a_later_call(call, rows, metrics):
+    body = (
+        "CALLS.append(len(hidden))\n"
+        f"if CALLS.count({rows}) >= {call} and len(hidden) == {rows}: "
+        "return score(hidden * 2, head, token_ids, k)"
+    )
+    grid = GRID.replace("rows = 8", "rows = [4, 8]")
+    done = run({"late": chunked(body, "CALLS = []")}, grid=grid, metrics=metrics)
+    wrong = [each["rows"] for each in done.json["measurements"] if each["status"] == "wrong"]
+    assert (done.code, wrong) == (1, [rows])
 
 
 @pytest.mark.slow
@@ -167,6 +175,20 @@ def test_the_built_in_variants_lose_nothing_to_large_logits(variant, logit):
     assert prompt_logprobs(*call, variant=variant).logprobs.item() == pytest.approx(
         -0.693147, abs=1e-6
     )
+
+
+def test_a_run_rejects_what_is_right_only_for_small_logits():
+    formulas = {
+        "overflows": "(logits - logits.exp().sum(1, True).log())",
+        "underflows": "logits.softmax(1).log()",
+        "epsilon": "(logits.softmax(1) + 1e-14).log()",
+        "clamped": "logits.log_softmax(1).clamp(min=-30)",
+        "cancels": "(logits - logits.logsumexp(1, True))",  # as trainers do, which is allowed
+    }
+    sources = {n: PLAIN.replace("logits.float().log_softmax(1)", f) for n, f in formulas.items()}
+    found = run(sources).findings("output")
+    assert found.pop("cancels")["verdict"] == "unchanged"
+    assert all("with large logits" in each["message"] for each in found.values()), found
 
 
 def test_check_rejects_a_logit_less_the_log_sum_exp():

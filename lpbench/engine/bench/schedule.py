@@ -1,7 +1,7 @@
 """What a run will measure, and in which order."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...basics.devices import PREDICTED, Device
 from ...basics.errors import InputError
@@ -11,11 +11,14 @@ from ...runs.schema import Limits, Shard
 from ...workloads.cases import Case, Source
 from ...workloads.suites.suite import Suite
 
+CHEAP = 2**33  # multiply-adds, which take well under a second
+
 
 @dataclass(frozen=True)
 class Task(Subject):
     case: Case
     limits: Limits
+    is_repeated: bool = False  # more than the others, to see what happens only now and then
 
 
 def choose_devices(asked: tuple[Device, ...], found: tuple[Hardware, ...]) -> list[Device]:
@@ -35,12 +38,16 @@ def choose_devices(asked: tuple[Device, ...], found: tuple[Hardware, ...]) -> li
 
 def list_tasks(suite: Suite, sources: dict[Source, Case], devices: list[Device]) -> list[Task]:
     cases = suite.expand(sources)
-    return [
+    tasks = [
         Task(**case.subject_fields(variant, device), case=case, limits=limits)
         for device in devices
         for case, variants in cases.items()
         for variant, limits in variants.items()
     ]
+    dearest_first = sorted(tasks, key=lambda task: (-estimate_cost(task.case), task.case_id))
+    cheapest = {(task.variant, task.device): task for task in dearest_first}
+    repeated = {task.key for task in cheapest.values() if estimate_cost(task.case) <= CHEAP}
+    return [replace(task, is_repeated=task.key in repeated) for task in tasks]
 
 
 def cases_of_other_shards(tasks: list[Task], shard: Shard) -> tuple[str, ...]:

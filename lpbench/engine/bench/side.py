@@ -35,7 +35,7 @@ class Side:
         return Crew(self.launcher, replace(self.setup, for_timing=True), self.record.add_totals)
 
     def job(self, task: Task) -> Job:
-        return Job(task.case, self.specs[task.variant], task.device)
+        return Job(task.case, self.specs[task.variant], task.device, task.is_repeated)
 
     def measurement(self, task: Task, **fields: Any) -> Measurement:
         """With what this side's suite says about it."""

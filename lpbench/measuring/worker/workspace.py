@@ -14,7 +14,7 @@ from ...operations import operation_named
 from ...operations.calling import Bound, Call, Loaded
 from ...operations.verifying import Runner, Trial, call_plainly
 from ...workloads.cases import Case
-from ...workloads.inputs import Inputs, head_key
+from ...workloads.inputs import SHARP_ROWS, Inputs, head_key, sharpened
 from ...workloads.specs import VariantSpec
 from ..protocol import Fault, Job, Setup
 from .code.loading import Loader
@@ -32,7 +32,7 @@ class _Held:
     case: Case
     device: Device
     inputs: Inputs
-    oracles: dict[tuple[bool, int | None], Any] = dataclasses.field(default_factory=dict)
+    oracles: dict[tuple[bool, int | str | None], Any] = dataclasses.field(default_factory=dict)
     bound: dict[str, Bound] = dataclasses.field(default_factory=dict)
 
 
@@ -109,6 +109,16 @@ class Workspace:
                 inputs = operation.inputs(other, job.device, inputs.head)
             kept = int(min(ORACLE_BYTES, _room(job.device) / 8))
             held.oracles[key] = operation.oracle(inputs, job.variant.exact, kept)
+        return held.oracles[key]
+
+    def sharp_oracle(self, job: Job) -> Any:
+        """For the rows that `sharpened` changes."""
+        held, key = self._hold(job), (job.variant.exact, "sharp")
+        if key not in held.oracles:
+            operation, inputs = operation_named(job.variant.operation), sharpened(held.inputs)
+            held.oracles[key] = operation.oracle(
+                inputs.part(slice(SHARP_ROWS)), job.variant.exact, ORACLE_BYTES
+            )
         return held.oracles[key]
 
     def run(self, device: Device, call: Call, through: Runner = call_plainly) -> Any:

@@ -1,8 +1,10 @@
 """The tensors and arrays that importing a variant left in the user's own modules."""
 
+import array
 import dis
 import functools
 import gc
+import mmap
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,9 +57,9 @@ def _blocks(root: object, own: set[str], seen: set[int]) -> Iterator[tuple[str, 
             if value.base is None:
                 yield "cpu", value.ctypes.data, "numpy array", value.nbytes
             pending.append(value.base)
-        elif kind in (bytes, bytearray):
-            if len(value) >= KEPT_FLOOR_BYTES:
-                yield "cpu", id(value), "bytes", len(value)
+        elif kind in (bytes, bytearray, array.array) or (kind is mmap.mmap and not value.closed):
+            if (size := memoryview(value).nbytes) >= KEPT_FLOOR_BYTES:
+                yield "cpu", id(value), kind.__name__, size
         else:
             pending += gc.get_referents(value)
 

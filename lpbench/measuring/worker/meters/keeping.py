@@ -3,11 +3,12 @@
 import ctypes
 import dataclasses
 import gc
+import mmap
 import sys
 import tracemalloc
 from _tracemalloc import _get_object_traceback, _get_traces
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -54,10 +55,12 @@ class Keeper:
 
     def held(self) -> Held:
         tensors, (arrays, objects) = self._tensors(), self._traced()
+        arrays += self._mappings()
         if self._device.is_card:
             on_card, on_host = max(0, self._on_card_bytes), arrays + objects
-            return Held(on_card, _total(on_host), tuple(tensors), tuple(on_host))
-        return Held(_total(tensors + arrays), _total(objects), (*tensors, *arrays), tuple(objects))
+            return Held(on_card, _total(on_host), tuple(tensors), tuple(on_host), len(tensors))
+        data = tensors + arrays
+        return Held(_total(data), _total(objects), tuple(data), tuple(objects), len(tensors))
 
     def _tensors(self) -> list[Holder]:
         """The profiler knows their sizes, and tracemalloc knows where their objects were made."""
@@ -67,6 +70,14 @@ class Keeper:
                 where, code = describe_line(_made_at(each))
                 self._alive[address] = dataclasses.replace(holder, where=where, code=code)
         return list(self._alive.values())
+
+    def _mappings(self) -> Iterator[Holder]:
+        """Neither the profiler nor tracemalloc sees their memory."""
+        for each in gc.get_objects():
+            if type(each) is mmap.mmap and not each.closed:
+                frames = _get_object_traceback(each) or ()
+                if any(self._is_own(file) for file, _ in frames):
+                    yield Holder("mmap", len(each), *describe_line(frames))
 
     def _traced(self) -> tuple[list[Holder], list[Holder]]:
         """A library's own tables and compiled code are its start-up, and are left out."""

@@ -46,6 +46,7 @@ class Meter:
     guarded: Guarded
     is_own: Callable[[str], bool]
     taken_bytes: Callable[[], int] = lambda: 0  # what `take` has copied
+    more_calls: int = 0  # to see what a variant does only now and then
 
     def measure(self, imported: Imported) -> tuple[Inspection, bool]:
         """The figures, and whether the calls left something that would affect the next ones."""
@@ -58,16 +59,23 @@ class Meter:
             first = samples[0].profile
             lines = self._watch(keeper, with_lines=not first.is_compiled).profile.account
             held.append(keeper.held())
+            later = []
+            for _ in range(self.more_calls):
+                peaks = self._watch(keeper)
+                held.append(keeper.held())
+                if not held[-1].outgrows(held[-2]):  # or what it kept would count twice
+                    later.append(peaks)
             kept = follow_growth(
                 held, lambda: (self._watch(keeper), keeper.held())[1], self.device.is_cpu
             )
             is_traced = samples[0].traced_bytes > TRACED_FLOOR_BYTES
             if first.allocated_in_threads or (first.ran_threads and is_traced):
-                samples += [self._watch(keeper) for _ in range(THREADED_CALLS - 1)]
+                samples += later
+                samples += [self._watch(keeper) for _ in range(THREADED_CALLS - len(samples))]
             on_host = keeper.held().size_bytes if self.device.is_cpu else 0
         resident, native_leak = self._resident()
         blocks = max(0, native.large_blocks_bytes() - blocks - on_host - self.taken_bytes())
-        worst = max(samples, key=lambda each: each.judged_bytes)
+        worst = max(samples + later, key=lambda each: each.judged_bytes)
         account = worst.profile.account
         has_lines = self.device.is_card or samples[1:] or lines.peak_bytes == account.peak_bytes
         details = worst.details | _spreads(samples)
@@ -77,7 +85,7 @@ class Meter:
             details["in_child_processes"] = True
         figures = Inspection(
             peak_bytes=worst.peak_bytes,
-            peak_traced_bytes=max(each.traced_bytes for each in samples),
+            peak_traced_bytes=max(each.traced_bytes for each in samples + later),
             peak_rss_bytes=resident.peak_bytes,
             holders=(lines if has_lines else account).holders,
             timeline_bytes=account.timeline_bytes,

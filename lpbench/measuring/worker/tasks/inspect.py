@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ....checking.results import Results, WrongOutput, size_bytes
+from ....operations.sharpness import verify_sharpened
 from ....operations.state import verify_changed_in_place
 from ....operations.verifying import Digest, Match, Trial, copied, digest
 from ....predicting.tracing import Unpredictable
@@ -17,6 +18,7 @@ from .check_other_values import error_of, naming_values, with_other_values
 from .predict import predict
 
 PLAIN_CALLS = 4  # as many as the meters make
+MORE_CALLS = 8
 MOST_DIFFERING = 2
 
 
@@ -65,12 +67,16 @@ def _make_calls(
             del outputs[1:-MOST_DIFFERING]
 
     run = partial(workspace.run, job.device)
+    more = MORE_CALLS * job.is_repeated
     if not meter:
-        for _ in range(PLAIN_CALLS):
+        for _ in range(PLAIN_CALLS + more):
             take(run(trial.call()))
         return Inspection(), False, outputs
-    is_own = workspace.sources.is_own
-    gauge = Meter(job.device, trial.call, take, run, is_own, lambda: sum(map(size_bytes, outputs)))
+
+    def taken_bytes() -> int:
+        return sum(map(size_bytes, outputs))
+
+    gauge = Meter(job.device, trial.call, take, run, workspace.sources.is_own, taken_bytes, more)
     return *gauge.measure(imported), outputs
 
 
@@ -95,6 +101,8 @@ def _check(
         with naming_values(other_job):
             other = verify_changed_in_place(trial, oracle, first, workspace.oracle(other_job), run)
             error_found = error_found or error_of(workspace, other_job, trial, other)
+    if not job.case.path:
+        verify_sharpened(trial, workspace.sharp_oracle(job), run)
     check = _describe(first, other, oracle.inputs.model_logprobs is not None)
     return first, dataclasses.replace(
         figures, check=check, scored_only=first.scored_only, error=error_found
