@@ -41,6 +41,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_each_fault_costs_its_own_row_only():
     for name, (body, _, _) in FAULTS.items():
         write(f"{name}.py", variant_source(body))

@@ -127,6 +127,7 @@ def test_native_memory_counts_and_moving_memory_between_meters_does_not(repo):
     assert found == {name: "unchanged" if "to_" in name else "regressed" for name in changes}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda-predicted"])
 def test_a_window_of_fixed_length_is_no_leak_and_costs_what_it_will_hold(device):
     top = "import collections\nLAST, ALL = collections.deque(maxlen=100), []"
@@ -145,17 +146,20 @@ def test_a_window_of_fixed_length_is_no_leak_and_costs_what_it_will_hold(device)
     assert [each["retained_bytes"] for each in found[:2]] == [0, 100 * 2**12]
 
 
+@pytest.mark.slow
 def test_a_peak_in_every_fifth_call_counts(repo):
     now_and_then = chunked("if next(N) % 5 == 0: call(128)", COUNTER)
     assert gate_changes(repo, {"v": (PLAIN, now_and_then)}).findings("memory")["v"]["ratio"] > 7
 
 
+@pytest.mark.slow
 def test_work_in_a_child_process_is_not_taken_for_an_improvement(repo):
     forked = chunked("os.waitpid(os.fork() or os._exit(len(numpy.ones(2**23)) * 0), 0)")
     done = gate_changes(repo, {"mine": (PLAIN, forked)})
     assert (done.code, "child processes" in done.findings("memory")["mine"]["message"]) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_budget_counts_all_of_it():
     sources = {
         "plain": PLAIN,

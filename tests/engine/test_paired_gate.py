@@ -15,6 +15,7 @@ MEMORY = ("--against", "HEAD", "--metrics", "memory", "--json")
 HOLD = "held = torch.empty({}, dtype=torch.uint8)"
 
 
+@pytest.mark.slow
 def test_a_slowdown_fails_the_same_offline_and_is_accepted_with_one_command(repo):
     repo.commit(
         {

@@ -88,6 +88,7 @@ def test_an_installed_wheel_of_the_repository_is_refused(
         assert (done.code, "installed copy of this repository (engine)" in done.err) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["ignored", "outside"])
 def test_a_built_library_whose_source_changed_is_undecided(repo, tmp_path_factory, where):
     library = (repo.root if where == "ignored" else tmp_path_factory.mktemp("build")) / "_k.so"
@@ -107,6 +108,7 @@ def test_a_built_library_whose_source_changed_is_undecided(repo, tmp_path_factor
     assert lpbench(*MEMORY).code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["ignored", "outside"])
 def test_code_that_is_not_in_git_is_undecided_unless_its_options_are_the_change(
     repo, tmp_path_factory, where

@@ -13,6 +13,7 @@ def suite(declared="", limits=""):
     return suite_text(entry, grid=f"{SMALL_GRID}[limits]\n{limits}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [("", 'memory = "900%"'), ('peak = "2MiB"', 'peak = "20MiB"\nmemory = "900%"')],
