@@ -180,6 +180,7 @@ class Inspected:
     digest: tuple[int, ...] = ()  # of the output
     left_state: bool = False  # which the next measurement must not inherit
     footprint: str = ""  # a digest of the code that it ran, if all of that could be seen
+    in_libraries: str = ""  # a digest of what it found in libraries, on a worker's first inspection
 
 
 @dataclass(frozen=True)

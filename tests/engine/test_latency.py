@@ -155,7 +155,8 @@ WAIT = float(os.environ.get('WAIT', 0))
 @pytest.fixture
 def library(tmp_path_factory, monkeypatch):
     """Writes a slow package outside the repository, and returns a count of its imports."""
-    folder = tmp_path_factory.mktemp("packages")
+    folder = tmp_path_factory.mktemp("environment") / "site-packages"
+    folder.mkdir()
     monkeypatch.setenv("PYTHONPATH", str(folder), os.pathsep)
 
     def add(name, more=""):
@@ -199,6 +200,10 @@ HIDDEN_BY_IMPORTING_ONCE = {  # more of the library, and the variant's top befor
     "patched": (
         "import torch; WAIT = torch.wait()",
         *(f"def wait():\n return {s}\ntorch.wait = wait\nimport slow" for s in (0, 0.05)),
+    ),
+    "patched_indirectly": (
+        "import torch; WAIT = getattr(torch, 'lag', float)()",
+        *(f"def wait():\n return {s}\nvars(torch)['lag'] = wait\nimport slow" for s in (0, 0.05)),
     ),
     "imported_back": ("from mine import WAIT", "import slow", "import slow"),
 }

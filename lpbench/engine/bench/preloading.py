@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from itertools import takewhile
 
-from ...measuring.protocol import Libraries, Origins
+from ...basics.errors import InputError
+from ...measuring import requests
+from ...measuring.parent.crew import Crew
+from ...measuring.parent.launcher import Launcher
+from ...measuring.protocol import Fault, Libraries, Origins
 from .side import Side
 
 WORTH_SECONDS = 0.5  # of imports in each worker; a server takes a few seconds to start
@@ -26,8 +30,26 @@ def preload_libraries(sides: list[Side]) -> None:
     shared = shared_libraries(found)
     if shared.imports and shared.seconds >= WORTH_SECONDS:
         launcher = sides[0].launcher.with_libraries(shared)
-        for side in sides:
-            side.inspectors.launcher = side.timers.launcher = launcher
+        if all(_runs_alike(side, name, launcher) for side in sides for name in side.record.origins):
+            for side in sides:
+                side.inspectors.launcher = side.timers.launcher = launcher
+
+
+def _runs_alike(side: Side, variant: str, launcher: Launcher) -> bool:
+    """A library may take up what the variant's code did before importing it, and now cannot."""
+    if not side.record.origins[variant].libraries.imports:
+        return True
+    job, found = side.record.in_libraries[variant]
+    if job.device.is_predicted:  # and so it is not timed
+        return True
+    crew = Crew(launcher, side.setup)
+    try:
+        again = crew.ask(requests.inspect, job, False, side.record.imported[variant])
+    except (Fault, InputError):
+        return False
+    finally:
+        crew.stop()
+    return bool(found) and again.in_libraries == found
 
 
 def shared_libraries(variants: Iterable[list[Libraries]]) -> Libraries:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...measuring.protocol import Imported, Origins, Sample
+from ...measuring.protocol import Imported, Job, Origins, Sample
 from ...runs.parts import Key, Status, Subject
 from ...runs.schema import Measurement, Run
 from ..options import Observer
@@ -16,6 +16,7 @@ class Record:
         self._measurements: dict[Key, Measurement] = {}
         self._origins: dict[str, Origins] = {}
         self._imported: dict[str, Imported] = {}
+        self._in_libraries: dict[str, tuple[Job, str]] = {}
         self._digests: dict[Key, tuple[int, ...]] = {}
         self._data: dict[str, str] = {}
         self._sources: dict[str, str] = {}
@@ -44,6 +45,11 @@ class Record:
     @property
     def imported(self) -> Mapping[str, Imported]:
         return self._imported
+
+    @property
+    def in_libraries(self) -> Mapping[str, tuple[Job, str]]:
+        """Each variant's first job, and what it found in libraries that it had imported itself."""
+        return self._in_libraries
 
     def digest(self, subject: Subject) -> tuple[int, ...]:
         """Of its checked output. A resumed run has none."""
@@ -92,6 +98,9 @@ class Record:
 
     def add_imported(self, variant: str, imported: Imported) -> None:
         self._imported[variant] = imported
+
+    def add_in_libraries(self, job: Job, digest: str) -> None:
+        self._in_libraries.setdefault(job.variant.name, (job, digest))
 
     def add_origins(self, variant: str, loaded: Origins) -> None:
         self._origins.setdefault(variant, loaded)

@@ -122,6 +122,7 @@ def _ask(side: Side, task: Task, meter: bool) -> Inspected:
         record.add_imported(task.variant, crew.ask(requests.load, job.variant, job.device))
     found = crew.ask(requests.inspect, job, meter, record.imported[task.variant])
     record.add_origins(task.variant, loaded := crew.ask(requests.origins))
+    record.add_in_libraries(job, found.in_libraries)
     found = replace(found, footprint=_whole_footprint(side, task, found.footprint, loaded))
     if not job.variant.static_weights or task.predicted or found.wrong:
         return found

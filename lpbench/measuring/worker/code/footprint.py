@@ -3,19 +3,23 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+from ....basics.files import text_digest
 from ....operations.calling import Call, Loaded
 from ....predicting.digesting import Executed, digest_code
 from ....predicting.source_lines import is_compiling
 from ....predicting.threads import on_other_threads
+
+_IN_EVERY_WORKER = {*sys.stdlib_module_names, "torch", "numpy", "lpbench", ""}
 
 
 class Footprint:
     def __init__(self, is_own: Callable[[str], bool], folder: str) -> None:
         self._is_own, self._folder = is_own, folder
         self._executed: Executed = {}
+        self._elsewhere: Executed = {}
         self._is_whole = True
 
     def follow(self, call: Call) -> Any:
@@ -28,6 +32,20 @@ class Footprint:
             return ""
         roots = variant.function, sorted(variant.spec.options.items()), variant.spec.declared
         return digest_code(roots, dict(self._executed), self._is_own, self._folder)
+
+    def digest_libraries(self) -> str:
+        """Of the functions that ran, libraries' too, and the libraries' settings that they name."""
+        ran = self._executed | {c: g for c, g in self._elsewhere.items() if _is_library(g)}
+        names = {name for code in ran for name in code.co_names if name[:2] != "__"}
+        named = [space[name] for space in ran.values() for name in names & space.keys()]
+        spaces = [*ran.values(), *(vars(each) for each in named if isinstance(each, ModuleType))]
+        settings = {
+            (space["__name__"], name, _as_setting(space[name]))
+            for space in spaces
+            if _is_library(space) and not self._is_own(str(space.get("__file__")))
+            for name in names & space.keys()
+        }
+        return text_digest(repr((sorted({code.co_qualname for code in ran}), sorted(settings))))
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -44,6 +62,16 @@ class Footprint:
             sys.settrace(None)
         elif self._is_own(_file_of(frame)):
             self._executed[frame.f_code] = frame.f_globals
+        else:
+            self._elsewhere[frame.f_code] = frame.f_globals
+
+
+def _is_library(variables: dict[str, Any]) -> bool:
+    return str(variables.get("__name__", "")).partition(".")[0] not in _IN_EVERY_WORKER
+
+
+def _as_setting(value: object) -> str:
+    return repr(value) if type(value) in (bool, int, float, str) else type(value).__name__
 
 
 def _file_of(frame: FrameType) -> str:

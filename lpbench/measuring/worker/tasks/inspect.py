@@ -36,6 +36,7 @@ def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> 
             raise Fault("skipped", str(error)) from None
         require_within(limit, job.device, predicted.figures)
         return predicted
+    is_first = not workspace.counts
     workspace.prepared(job)
     with machine_cap(job.device):
         trial = workspace.trial(job)
@@ -53,7 +54,8 @@ def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> 
         except WrongOutput as error:
             return Inspected(figures, str(error), left_state=True)
     cuda.release()
-    return Inspected(figures, "", first.digest, left_state, footprint.digest(trial.variant))
+    digests = footprint.digest(trial.variant), footprint.digest_libraries() if is_first else ""
+    return Inspected(figures, "", first.digest, left_state, *digests)
 
 
 def _as_metered(footprint: Footprint, call: Call) -> Any:
