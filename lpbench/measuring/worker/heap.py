@@ -99,16 +99,20 @@ def reuse_if_pluggable() -> None:
 def plug_holes() -> None:
     """malloc would put a large block in one, and not in a mapping. A plug is never written to."""
     libc("malloc_trim", 0)
-    before = usage()
-    size = before.free
+    size = free = usage().free  # asked once, since it walks the whole heap
     while size >= LARGE_BYTES:
-        block, after = LIBC.malloc(size), usage()
-        if block and after.free <= before.free - size:
+        block = LIBC.malloc(size) if size <= free else None
+        if block and not _is_mapped(block):
             _plugs.append(block)
-            before = after
+            free -= size
         else:
             LIBC.free(block)
             size = size // 2 if size == LARGE_BYTES else max(size // 2, LARGE_BYTES)
+
+
+def _is_mapped(block: int) -> bool:
+    """glibc's IS_MMAPPED bit, in the word before the block."""
+    return bool(ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value & 2)
 
 
 def libc(name: str, *arguments: int) -> None:

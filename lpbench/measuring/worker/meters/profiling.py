@@ -70,11 +70,13 @@ def profile_call(
     assert profiler.kineto_results is not None
     events = list(_walk(profiler.kineto_results.experimental_event_tree(), "", None))
     end = next(event for event, _, _ in events if event.name == _AFTERWARDS)
+    wanted = torch.device(device)
     allocations = [
         each
-        for each in sorted(events, key=lambda each: each[0].start_time_ns)
-        if each[0].tag == _EventType.Allocation and str(each[0].extra_fields.device) == device
+        for each in events
+        if each[0].tag == _EventType.Allocation and each[0].extra_fields.device == wanted
     ]
+    allocations.sort(key=lambda each: each[0].start_time_ns)
     return Profile(
         _follow(allocations, end, {} if alive is None else alive),
         any(event.name.startswith("Torch-Compiled Region") for event, _, _ in events),
@@ -142,8 +144,10 @@ def _walk(events: list[Any], line: str, operator: Any) -> Iterator[tuple[Any, st
     """Each event, with the line and the outermost operator that it lies in."""
     for event in events:
         yield event, line, operator
-        if event.name.startswith(_LINE):
-            yield from _walk(event.children, event.name.removeprefix(_LINE), operator)
+        if not (children := event.children):
+            continue
+        if (name := event.name).startswith(_LINE):
+            yield from _walk(children, name.removeprefix(_LINE), operator)
         else:
-            is_first = operator is None and "::" in event.name
-            yield from _walk(event.children, line, event if is_first else operator)
+            is_first = operator is None and "::" in name
+            yield from _walk(children, line, event if is_first else operator)
