@@ -1,5 +1,6 @@
-"""`bench`, `tests`, `lint` and `peers`. Each installs what it needs, at pinned versions."""
+"""`bench`, `tests`, `lint` and the peers' runs. Each installs what it needs, at pinned versions."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -13,6 +14,11 @@ nox.options.reuse_existing_virtualenvs = True
 
 TORCH = "torch==2.13.0"
 TRITON = "triton==3.9.0"
+LATER_SUITES = (
+    ("training",),
+    ("vllm", "--device", "cuda-predicted"),
+    ("training_gpu", "--device", "cuda-predicted"),
+)
 
 
 def install(session: nox.Session, *more: str) -> None:
@@ -51,17 +57,16 @@ def gate(session: nox.Session, arguments: list[str], report: str) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Gate the quick suite and the predicted vllm one, or what follows `--`."""
+    """Gate the small suites and the predicted full-size ones, or what follows `--`."""
     given = list(session.posargs)
     suite = given.pop(0) if given and not given[0].startswith("-") else "suites/quick.toml"
     path = Path(suite) if Path(suite).is_file() else Path(f"suites/{suite}.toml")
     has_model = path.is_file() and re.search(rb"(?im)^\s*model\s*=", path.read_bytes())
     install(session, *(["transformers"] if has_model else []))
-    try:
+    with contextlib.ExitStack() as later:  # they run even if an earlier one fails
+        for name, *flags in () if session.posargs else reversed(LATER_SUITES):
+            later.callback(gate, session, [f"suites/{name}.toml", *flags], f"reports/{name}")
         gate(session, [suite, *given], "reports")
-    finally:
-        if not session.posargs:
-            gate(session, ["suites/vllm.toml", "--device", "cuda-predicted"], "reports/vllm")
 
 
 @nox.session
@@ -91,3 +96,13 @@ def peers(session: nox.Session) -> None:
     session.run(
         "lpbench", "run", "suites/peers.toml", "--report", "reports/peers", *session.posargs
     )
+
+
+@nox.session
+def training_peers(session: nox.Session) -> None:
+    """The same for training."""
+    install(session, "trl", "cut-cross-entropy", "transformers")
+    install_triton(session)
+    session.install("--no-deps", "verl==0.9.1", "liger-kernel==0.8.7")
+    report = "--report", "reports/training_peers"
+    session.run("lpbench", "run", "suites/training_peers.toml", *report, *session.posargs)

@@ -1,4 +1,4 @@
-"""Benchmark and regression suite for prompt logprobs. Exports load on first use."""
+"""Benchmark and regression suite for logprobs. Exports load on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api.predicting import predict_peak, predict_time
     from .api.runs import load_runs
     from .api.testing import assert_equivalent
+    from .api.training import TokenLogprobs, token_logprobs
     from .capacity.plans import Plan
     from .variants.head import Head
 
@@ -18,23 +19,27 @@ _EXPORTS = {
     "Head": "variants.head",
     "Plan": "capacity.plans",
     "PromptLogprobs": "api.operation",
+    "TokenLogprobs": "api.training",
     "assert_equivalent": "api.testing",
     "load_runs": "api.runs",
     "plan": "api.capacity",
     "predict_peak": "api.predicting",
     "predict_time": "api.predicting",
     "prompt_logprobs": "api.operation",
+    "token_logprobs": "api.training",
 }
 __all__ = [
     "Head",
     "Plan",
     "PromptLogprobs",
+    "TokenLogprobs",
     "assert_equivalent",
     "load_runs",
     "plan",
     "predict_peak",
     "predict_time",
     "prompt_logprobs",
+    "token_logprobs",
 ]
 
 

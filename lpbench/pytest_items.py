@@ -37,7 +37,7 @@ class _Replay:
         return self.now
 
     def feed(self, benchmark: Any, measurement: Measurement) -> None:
-        peaks = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes")
+        peaks = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes", "saved_bytes")
         benchmark.extra_info.update({name: getattr(measurement, name) for name in peaks})
         samples = iter(measurement.seconds)
 

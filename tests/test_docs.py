@@ -20,8 +20,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_api_examples_run():
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/api.md").read_text())
+def run_examples(page):
     names = {}
-    exec("".join(blocks), names)
-    assert names["chosen"].fits
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())), names)
+    return names
+
+
+def test_the_examples_run():
+    assert run_examples("docs/api.md")["chosen"].fits
+    assert run_examples("docs/training.md")["weight"].grad.any()

@@ -1,5 +1,6 @@
 """`plan`."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 
@@ -12,7 +13,8 @@ from ..capacity.planning import plans_for
 from ..capacity.plans import FREE_SHARE, Plan, Wishes
 from ..measuring.worker.hardware.survey import free_bytes_of
 from ..variants.head import Head
-from ..workloads.cases import Case
+from ..workloads.cases import Case, training_from
+from ..workloads.contracts import PROMPT, parse_operation
 from ..workloads.presets import choose_shape
 from .shapes import case_of
 
@@ -32,26 +34,37 @@ def plan(
     variant: str | None = None,
     chunk_rows: int | None = None,
     block_elements: int | None = None,
+    operation: str = PROMPT.name,
+    logits_dtype: torch.dtype | str | None = None,
+    entropy: bool | None = None,
+    temperature: float | str | None = None,
+    frozen_head: bool | None = None,
+    chosen: int | None = None,
 ) -> Plan:
-    """Choose a variant and options whose predicted forward peak fits `memory`.
+    """Choose a variant and options whose predicted peak fits `memory`.
 
     `head` is a `Head` or a preset's name; or give `vocab` and `hidden`. Without `memory`, the
     budget is `share` of the least free memory among `devices`, a mapping such as
     `{"cuda:0": free_bytes}` that is detected if not given. Options that you set are kept, with a
-    warning if they will not fit.
+    warning if they will not fit. With `operation="training"` the peak covers backward and the
+    gradients too, and the last four keywords mean what they do in a suite's grid.
     """
     if not 0 < share <= 1:
         raise InputError(f"share is {share!r}; give a fraction above 0 and up to 1")
     with located("rows"):
         rows = parse_rows(rows)
     if isinstance(head, Head):
-        if (vocab, hidden, dtype) != (None, None, None):
+        if (vocab, hidden, dtype, logits_dtype) != (None, None, None, None):
             raise InputError("the Head decides vocab, hidden and dtype; leave them out")
         case = case_of(head, rows, parse_k(k))
         device = device or (None if head.weight.is_meta or devices else head.weight.device)
     else:
         shape = vars(choose_shape(head, vocab, hidden))
         case = Case(rows=rows, k=parse_k(k), dtype=parse_dtype(dtype or "float32"), **shape)
+        case = dataclasses.replace(case, logits_dtype=parse_dtype(logits_dtype or case.dtype))
+    how = {"entropy": entropy, "temperature": temperature, "frozen_head": frozen_head}
+    training = training_from(parse_operation(operation), case.k, how | {"chosen": chosen})
+    case = dataclasses.replace(case, training=training)
     name = parse_device(
         device or next(iter(devices or ()), "cuda" if torch.cuda.is_available() else "cpu")
     )

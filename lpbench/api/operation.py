@@ -1,21 +1,23 @@
 """`prompt_logprobs`."""
 
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..basics.devices import CPU, CUDA, Device
-from ..basics.errors import InputError, unknown
-from ..basics.units import format_bytes, parse_bytes
+from ..basics.units import parse_bytes
 from ..variants import PROMPT, VARIANTS
 from ..variants.contract import Variant, check_shapes, check_tokens, resolve_k
-from ..variants.head import Head, is_integer
-from ..workloads.cases import Case
+from ..variants.head import Head
+from ..variants.products import without_autocast
+from ..variants.temperature import Temperature, check_temperatures, flat_temperature
+from ..variants.training.rows import Rows
+from .choosing import Request, best_plan, check_request, function_for, within_budget
 from .shapes import case_of
+
+_NOT_GIVEN = float("1")  # known by its identity, since a callable variant gets any that is given
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,7 @@ def prompt_logprobs(
     token_ids: Tensor,
     *,
     k: int | Literal["all"] = 0,
+    temperature: Temperature = _NOT_GIVEN,
     variant: str | Variant | None = None,
     ignore_index: int | None = None,
     memory_budget: int | str | None = None,
@@ -51,10 +54,10 @@ def prompt_logprobs(
 
     `hidden` is `[..., hidden]` and `token_ids` is `[...]`, already shifted. `variant` is "fused"
     unless named, or unless `memory_budget` needs another. A row whose token is `ignore_index`
-    scores logprob 0 and rank 0. Bad arguments raise `ValueError`.
+    scores logprob 0 and rank 0. `temperature` is a number or a tensor `[...]`, and changes neither
+    ids nor ranks. Bad arguments raise `ValueError`.
     """
-    if not hasattr(head, "validate"):
-        raise ValueError(f"head is a {type(head).__name__}; wrap the weight as Head(weight)")
+    check_request(head, ignore_index)
     check_shapes(hidden, head, token_ids)
     k = resolve_k(-1 if k == "all" else k, head.vocab)
     needs_grad = any(
@@ -65,29 +68,35 @@ def prompt_logprobs(
             "an input needs a gradient, and prompt_logprobs is forward only; "
             "call it under torch.no_grad()"
         )
-    if ignore_index is not None and not is_integer(ignore_index):
-        raise ValueError(f"ignore_index is {ignore_index!r}; give a whole number, such as -100")
-    if memory_budget is not None and token_ids.numel():
-        budget = parse_bytes(memory_budget) - _own_bytes(hidden, token_ids, ignore_index)
-        case = case_of(head, token_ids.numel(), k)
-        if callable(variant):
-            raise ValueError(
-                "memory_budget plans built-in variants only; name one, or leave it out"
-            )
-        device = CPU if hidden.is_cpu else CUDA
-        given = tuple(options.items())
-        variant, options = _planned(case, device, budget, variant, given, torch.get_num_threads())
-    function = _function(variant or PROMPT.default, tuple(options))
-
     tokens = token_ids.reshape(-1)
     ignored = None if ignore_index is None else tokens == ignore_index
     if ignored is not None:
         tokens = tokens.masked_fill(ignored, 0)
     check_tokens(tokens, head.vocab)
-    with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):  # the head decides
-        ids, logprobs, ranks = function(
-            hidden.reshape(-1, hidden.shape[-1]), head, tokens, k, **options
-        )
+    rows, unused = Rows(len(tokens), None), None if k else ignored
+    if callable(variant):
+        options |= {} if temperature is _NOT_GIVEN else {"temperature": temperature}
+    else:
+        temperature = flat_temperature(temperature, token_ids.shape, hidden.device)
+        check_temperatures(temperature, unused)
+        if unused is not None and not (unused.is_meta or torch.compiler.is_compiling()):
+            rows = Rows.where(~unused)
+    if memory_budget is not None and len(tokens):
+        own_bytes = _own_bytes(hidden, token_ids, ignore_index, temperature)
+        case, budget = case_of(head, len(tokens), k, hidden.dtype), parse_bytes(memory_budget)
+        request = Request.of(case, hidden, budget - own_bytes, variant, options)
+        if rows.kept is not None:  # leaving rows out takes a copy of the others
+            less = replace(request, budget=request.budget - hidden.nbytes - 64 * len(tokens) - 4096)
+            rows, request = (
+                (rows, less) if best_plan(less).fits else (Rows(len(tokens), None), request)
+            )
+        variant, options = within_budget(request, budget - request.budget)
+    function = function_for(variant or PROMPT.default, options, VARIANTS)
+
+    with without_autocast(hidden):  # the head decides
+        kept, tokens, own = rows.select(hidden.reshape(-1, hidden.shape[-1]), tokens, temperature)
+        found = function(kept, head, tokens, k, *([] if callable(variant) else [own]), **options)
+    ids, logprobs, ranks = map(rows.spread, found)
     if ignored is not None and ignore_index is not None:
         ids[:, 0].masked_fill_(ignored, ignore_index)
         logprobs[:, 0].masked_fill_(ignored, 0)
@@ -96,41 +105,12 @@ def prompt_logprobs(
     return PromptLogprobs(ids.reshape(shape), logprobs.reshape(shape), ranks.reshape(shape[:-1]))
 
 
-def _function(variant: str | Variant, options: tuple[str, ...]) -> Variant:
-    if callable(variant):
-        return variant
-    if variant not in VARIANTS:
-        raise unknown("variant", variant, VARIANTS)
-    known = VARIANTS[variant].__kwdefaults__ or {}
-    for option in options:
-        if option not in known:
-            raise unknown(f"option of {variant}", option, known)
-    return VARIANTS[variant]
-
-
-def _own_bytes(hidden: Tensor, token_ids: Tensor, ignore_index: int | None) -> int:
+def _own_bytes(
+    hidden: Tensor, token_ids: Tensor, ignore_index: int | None, temperature: object
+) -> int:
     """What flattening and masking hold while the variant runs, with room for rounding."""
     copied = hidden.nbytes + 512 if hidden.dim() > 2 and not hidden.is_contiguous() else 0
     plain = ignore_index is None and token_ids.is_contiguous() and token_ids.dtype == torch.int64
+    if isinstance(temperature, Tensor) or temperature != 1:
+        copied += 8 * token_ids.numel() + 1024
     return copied + (0 if plain else 25 * token_ids.numel() + 2048)
-
-
-@functools.lru_cache(maxsize=4096)
-def _planned(
-    case: Case,
-    device: Device,
-    budget: int,
-    variant: str | None,
-    given: tuple[tuple[str, int], ...],
-    _threads: int,  # CPU peaks depend on them
-) -> tuple[str, dict[str, int]]:
-    from ..capacity.planning import candidates, most_rows  # most callers never need the predictor
-
-    best = candidates(case, device, budget, variant, dict(given))[0]
-    if not best.fits:
-        most = most_rows(case, device, budget, variant, dict(given))
-        raise InputError(
-            f"{case.rows} rows do not fit in {format_bytes(max(budget, 0))}: {best.notes[-1]}. "
-            f"At most {most} rows would fit"
-        )
-    return best.variant, best.options

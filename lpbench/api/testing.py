@@ -1,23 +1,31 @@
 """`assert_equivalent`."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import variants
 from ..basics.errors import InputError, located
 from ..basics.units import parse_dtype, parse_flag
 from ..checking.oracle import KEPT_BYTES
+from ..checking.results import Results
+from ..checking.training.gradients import HIDDEN
+from ..operations import operation_named
 from ..operations.calling import Call, Loaded
-from ..operations.prompt import OPERATION
 from ..operations.verifying import Trial
-from ..variants import VARIANTS
 from ..variants.contract import check_shapes, check_tokens, resolve_k
 from ..variants.head import Head
-from ..workloads.contracts import PROMPT
+from ..variants.temperature import flat_temperature
+from ..variants.training.rows import IGNORED
+from ..workloads.cases import Training
+from ..workloads.contracts import CONTRACTS, PROMPT, TRAINING, parse_operation
 from ..workloads.inputs import Inputs
 from ..workloads.specs import VariantSpec
+from ..workloads.training_inputs import TrainingInputs, for_training
 
 
 def assert_equivalent(
@@ -27,8 +35,9 @@ def assert_equivalent(
     token_ids: Tensor,
     k: int = 0,
     *,
+    operation: str = PROMPT.name,
     takes: str = "hidden",
-    outputs: Sequence[str] = PROMPT.outputs,
+    outputs: Sequence[str] | None = None,
     precision: torch.dtype | str = "float32",
     exact: bool = True,
     mutates_input: bool = False,
@@ -37,12 +46,23 @@ def assert_equivalent(
     """Raise `AssertionError` unless `actual` agrees with the float64 oracle, up to ties.
 
     `actual` is a variant, which is called with `options`, or the tensors that one returned. The
-    other keywords mean what they do in a suite file.
+    other keywords mean what they do in a suite file. With `operation="training"` it also takes
+    `temperature`, `entropy` and `ignore_index`, and checks the gradient of each input that
+    requires one. If none does, a variant is checked for all of them.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
-    check_shapes(hidden, head, token_ids)
-    inputs = Inputs(hidden.reshape(-1, hidden.shape[-1]), head, token_ids.reshape(-1))
-    check_tokens(inputs.token_ids, head.vocab)
+    contract = CONTRACTS[parse_operation(operation)]
+    check_shapes(hidden, head, token_ids, several=contract is TRAINING)
+    flat = hidden.reshape(-1, hidden.shape[-1])
+    inputs = Inputs(flat, head, token_ids.reshape(len(flat), *token_ids.shape[hidden.dim() - 1 :]))
+    if contract is PROMPT:
+        check_tokens(inputs.token_ids, head.vocab)
+    elif k:
+        raise InputError("training has no k; leave it out")
+    elif torch.is_inference_mode_enabled():
+        raise InputError("gradients cannot be checked under inference_mode; call it outside")
+    else:
+        inputs = _for_training(hidden, inputs, options)
     settings = {"k": resolve_k(k, head.vocab)}
     device = "cuda" if hidden.is_cuda else "cpu"
     # Only the caller's own function is left under the caller's autocast.
@@ -53,26 +73,84 @@ def assert_equivalent(
             return call()
 
     if isinstance(actual, str):
-        actual = VARIANTS[PROMPT.parse_built_in(actual)]
+        actual = getattr(variants, contract.built_in.table)[contract.parse_built_in(actual)]
+    outputs = contract.outputs if outputs is None else outputs
     if not outputs:
         raise InputError("outputs is empty; name at least one")
     declared: dict[str, Any] = {}
     for name, parse, value in (
-        ("takes", PROMPT.parse_takes, takes),
-        ("outputs", PROMPT.parse_outputs, [outputs] if isinstance(outputs, str) else outputs),
+        ("takes", contract.parse_takes, takes),
+        ("outputs", contract.parse_outputs, [outputs] if isinstance(outputs, str) else outputs),
         ("precision", parse_dtype, precision),
         ("exact", parse_flag, exact),
         ("mutates_input", parse_flag, mutates_input),
     ):
         with located(name):
             declared[name] = parse(value)  # type: ignore[arg-type]
-    spec = VariantSpec("actual", "actual", options=options, **declared)
+    spec = VariantSpec("actual", "actual", operation=contract.name, options=options, **declared)
+    if isinstance(inputs, TrainingInputs) and spec.outputs == ("entropy",) and not inputs.entropy:
+        raise InputError("outputs has only the entropy, which is not asked for; give entropy=True")
+    found = operation_named(contract.name)
     with torch.no_grad(), torch.autocast(device, enabled=False):
-        oracle = OPERATION.oracle(inputs, spec.exact, KEPT_BYTES)
+        oracle = found.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):
-            Trial(Loaded(spec, actual).bind(inputs), settings).verify(oracle, run)
+            trial = Trial(Loaded(spec, actual).bind(inputs), settings)
+            trial.verify(oracle, run)
+            trial.probe(run)
             return
         tensors = [actual] if isinstance(actual, Tensor) else list(actual)
+        if isinstance(inputs, TrainingInputs):
+            found.compare(_differentiated(tensors, spec, inputs, hidden, head), oracle, spec)
+            return
         if token_ids.dim() > 1:
             tensors = [tensor.flatten(0, token_ids.dim() - 1) for tensor in tensors]
-        OPERATION.compare(OPERATION.read(tensors, spec, inputs, settings), oracle, spec)
+        found.compare(found.read(tensors, spec, inputs, settings), oracle, spec)
+
+
+def _for_training(hidden: Tensor, plain: Inputs, options: dict[str, Any]) -> TrainingInputs:
+    """On leaves of its own, so that the caller's gradients stay as they are."""
+    from .training import checked_tokens
+
+    head, shape = plain.head, hidden.shape[:-1]
+    temperature = flat_temperature(options.pop("temperature", 1.0), shape, hidden.device)
+    ignore_index, entropy = options.pop("ignore_index", IGNORED), options.pop("entropy", False)
+    tokens = checked_tokens(plain.token_ids, head.vocab, ignore_index, temperature)
+    needs = [each is not None and each.requires_grad for each in (hidden, head.weight, head.bias)]
+    weight, bias = (
+        None if each is None else each.detach().requires_grad_(is_needed or not any(needs))
+        for each, is_needed in zip((head.weight, head.bias), needs[1:], strict=True)
+    )
+    how = Training(entropy=parse_flag(entropy), frozen_hidden=any(needs) and not needs[0])
+    inputs = for_training(Inputs(plain.hidden, head, tokens), how)
+    own_head = dataclasses.replace(head, weight=weight, bias=bias)  # type: ignore[arg-type]
+    return dataclasses.replace(inputs, head=own_head, temperature=temperature)
+
+
+def _differentiated(
+    returned: list[Any], spec: VariantSpec, inputs: TrainingInputs, hidden: Tensor, head: Head
+) -> Results:
+    """Through the graph that the caller's results hold."""
+    from ..operations import training
+
+    dims = hidden.dim() - 1
+    with torch.enable_grad():
+        flat = [x.reshape(-1, *x.shape[dims:]) if isinstance(x, Tensor) else x for x in returned]
+    outputs = training.name_outputs(flat, spec, inputs)
+    leaves, upstream = training.leaves_of(hidden, head), training.upstream_of(inputs, spec)
+    if not leaves:
+        return outputs
+    roots = training.roots_of(outputs, upstream)
+    stopped: Results = {}
+
+    def stop(gradient: Tensor) -> Tensor:
+        """A tied weight would get more through the hidden states."""
+        stopped[HIDDEN] = gradient.reshape(inputs.hidden.shape)
+        return torch.zeros_like(gradient)
+
+    with hidden.register_hook(stop) if HIDDEN in leaves else contextlib.nullcontext():
+        found = torch.autograd.grad(
+            roots, [*leaves.values()], [*upstream.values()], retain_graph=True, allow_unused=True
+        )
+    return outputs | training.require_gradients(
+        {**dict(zip(leaves, found, strict=True)), **stopped}
+    )

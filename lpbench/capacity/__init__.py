@@ -1,1 +1,1 @@
-"""What fits, and which settings to use. Every answer is for the forward pass."""
+"""What fits, and which settings to use."""

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from ..basics.devices import Device
 from ..basics.errors import InputError
 from ..basics.units import format_bytes, format_limit, parse_choice
-from ..operations.prompt import OPERATION
-from ..variants import PROMPT, VARIANTS
-from ..variants.contract import require_positive
+from ..operations import operation_named
+from ..variants.contract import check_option
 from ..variants.scoring import BLOCK_ELEMENTS
 from ..workloads.cases import Case
+from ..workloads.contracts import CONTRACTS
 from .plans import Plan, Wishes
 from .search import largest
-from .sizing import peak_bytes, unseen_bytes
+from .sizing import built_in, peak_bytes, unseen_bytes
 
 FLOOR_ROWS = 16  # below this a chunk reads the whole weight for almost nothing
+MOST_TRAINING_CHUNKS = 64  # each writes the weight's whole gradient
 CHUNK_SHARE = 7 / 8  # of the largest chunk, if giving up the rest lets blocks grow past one row
 
 
@@ -49,7 +50,13 @@ class _Sizer:
 
     def choose(self, given: dict[str, int]) -> dict[str, int]:
         floor, options = min(FLOOR_ROWS, self.case.rows), dict(given)
-        if "block_elements" in option_names(self.variant) and "block_elements" not in given:
+        free = defaults(self.case, self.variant).keys() - given.keys()
+        if self.case.training:
+            floor = max(floor, -(-self.case.rows // MOST_TRAINING_CHUNKS))
+        if "keep_logits" in free:
+            lean, keeping = (self.need({"keep_logits": each}) for each in (False, True))
+            options["keep_logits"] = lean != keeping <= self.budget
+        if "block_elements" in free:
             chunk = given.get("chunk_rows")
             if chunk is None:
                 chunk = self.largest_chunk({"block_elements": 1}, floor)
@@ -57,13 +64,13 @@ class _Sizer:
                     chunk = max(floor, math.ceil(chunk * CHUNK_SHARE))
                 floor = chunk
             options["block_elements"] = self.largest_block(chunk)
-        if "chunk_rows" in option_names(self.variant) and "chunk_rows" not in given:
+        if "chunk_rows" in free:
             options["chunk_rows"] = max(floor, self.largest_chunk(options, floor))
         return dict(sorted(options.items(), reverse=True))
 
 
-def option_names(variant: str) -> list[str]:
-    return list(VARIANTS[variant].__kwdefaults__ or ())
+def defaults(case: Case, variant: str) -> dict[str, int]:
+    return built_in(case.operation)[variant].__kwdefaults__ or {}
 
 
 def plans_for(
@@ -105,15 +112,17 @@ def candidates(
     case: Case, device: Device, budget: int | None, variant: str | None, given: dict[str, int]
 ) -> list[Plan]:
     """A plan for each variant worth trying, the preferred first. Options in `given` are kept."""
-    names = [PROMPT.reference] if given else [PROMPT.default, PROMPT.reference]
+    family = CONTRACTS[case.operation].built_in
+    suited = [name for name in family.planned if given.keys() <= defaults(case, name).keys()]
+    names = suited or [family.reference]
     if variant is not None:
-        names = [parse_choice("variant", variant, tuple(VARIANTS))]
+        names = [parse_choice("variant", variant, family.names)]
     for option, value in given.items():
-        require_positive(option, value)
-        if option not in option_names(names[0]):
-            raise InputError(
-                f"{names[0]} has no option {option}; leave it out or use {PROMPT.reference}"
-            )
+        check_option(option, value)
+        if option not in defaults(case, names[0]):
+            others = [name for name in family.names if option in defaults(case, name)]
+            step = f" or use {others[-1]}" if others else ""
+            raise InputError(f"{names[0]} has no option {option}; leave it out{step}")
     plans = [_plan_variant(case, device, budget, name, given) for name in names]
     return [plan for plan in plans if plan.fits] or sorted(plans, key=lambda plan: plan.peak_bytes)
 
@@ -135,7 +144,7 @@ def _plan_variant(
     case: Case, device: Device, budget: int | None, name: str, given: dict[str, int]
 ) -> Plan:
     if budget is None:
-        options = (VARIANTS[name].__kwdefaults__ or {}) | given
+        options = defaults(case, name) | given
         return Plan(name, options, peak_bytes(case, device, name, options), None, True)
     sizer = _Sizer(case, device, name, budget)
     options = sizer.choose(given)
@@ -143,14 +152,17 @@ def _plan_variant(
     notes, fits = [], peak + unseen <= budget
     if unseen:
         notes.append(f"{format_bytes(unseen)} of the budget is kept for topk's own buffers")
-    if (outputs := OPERATION.output_bytes(case)) > budget:
+    if (outputs := operation_named(case.operation).output_bytes(case)) > budget:
+        what, step = ("gradients", "freeze the head") if case.training else ("outputs", "k")
         size = format_bytes(outputs)
-        notes.append(f"the outputs alone, {size}, exceed the budget; lower the rows or k")
+        notes.append(f"the {what} alone, {size}, exceed the budget; lower the rows or {step}")
     elif not fits and given:
         chosen = ", ".join(f"{option}={value}" for option, value in given.items())
         notes.append(f"{chosen} is kept as you set it, but will not fit the budget")
     elif not fits and "chunk_rows" in options:
         notes.append(f"the floor of {options['chunk_rows']} rows a chunk stops it from fitting")
     elif not fits:
-        notes.append(f"{name} has no option that would make it fit; try {PROMPT.reference}")
+        leanest = CONTRACTS[case.operation].built_in.planned[-1]
+        step = "lower the rows" if name == leanest else f"try {leanest}"
+        notes.append(f"{name} has no option that would make it fit; {step}")
     return Plan(name, options, peak, budget, fits, tuple(notes))

@@ -17,11 +17,11 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Plan:
-    """Call `prompt_logprobs(..., variant=plan.variant, **plan.options)`."""
+    """Call `prompt_logprobs` or `token_logprobs` with `variant=plan.variant, **plan.options`."""
 
     variant: str
     options: dict[str, int]
-    peak_bytes: int  # predicted, for the forward pass
+    peak_bytes: int  # predicted; in training, with backward and its gradients
     budget_bytes: int | None  # None if memory could not be detected
     fits: bool
     notes: tuple[str, ...] = ()

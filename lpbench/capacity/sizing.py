@@ -2,35 +2,48 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .. import variants
 from ..basics.devices import Device
 from ..operations.calling import Loaded
 from ..predicting import cpu_rules, cuda_rules
 from ..predicting.cases import predict_case
 from ..predicting.tracing import predict
-from ..variants import VARIANTS
 from ..variants.contract import allocate_outputs
+from ..variants.head import dtype_of_logits
 from ..variants.scoring import score
 from ..variants.traits import traits_of
 from ..workloads.cases import Case
+from ..workloads.contracts import CONTRACTS
 from ..workloads.inputs import generate_inputs
 from ..workloads.specs import VariantSpec
 
 
+def built_in(operation: str) -> dict[str, Callable[..., Any]]:
+    return dict(getattr(variants, CONTRACTS[operation].built_in.table))
+
+
 def peak_bytes(case: Case, device: Device, variant: str, options: dict[str, int]) -> int:
     with _disable_current_modes():  # the caller may itself be under a prediction
-        if blocks := traits_of(VARIANTS[variant]).blocks:
+        function = built_in(case.operation)[variant]
+        if blocks := traits_of(function).blocks:
             return _by_blocks(case, device, *blocks(case.top, **options))
-        spec = VariantSpec(variant, variant, options=options)
-        return predict_case(Loaded(spec, VARIANTS[variant]), case, device).peak_bytes
+        spec = VariantSpec.plain(variant, variant, case.operation, options)
+        # Or it may be under checkpointing, offloading or anomaly detection.
+        own_saving = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved)
+        with own_saving, torch.autograd.set_detect_anomaly(False):
+            return predict_case(Loaded(spec, function), case, device).peak_bytes
 
 
 def unseen_bytes(case: Case, device: Device, variant: str) -> int:
     """Memory that a budget must leave room for, although no peak counts it."""
-    uses_topk = device.is_cpu and case.k != 0 and traits_of(VARIANTS[variant]).uses_topk
+    traits = traits_of(built_in(case.operation)[variant])
+    uses_topk = device.is_cpu and case.k != 0 and traits.uses_topk
     return cpu_rules.topk_heap_bytes(case.vocab) if uses_topk else 0
 
 
@@ -58,7 +71,7 @@ def _projection(case: Case, device: Device, _threads: int) -> tuple[int, int]:
     inputs = generate_inputs(case, "meta")
     found = predict(functools.partial(inputs.head.logits, inputs.hidden), device)
     granule = (cpu_rules if device.is_cpu else cuda_rules).GRANULE_BYTES
-    held = case.rows * (case.vocab + case.padding) * inputs.hidden.element_size()
+    held = case.rows * (case.vocab + case.padding) * dtype_of_logits(inputs.head).itemsize
     return found.peak_bytes, held + -held % granule
 
 

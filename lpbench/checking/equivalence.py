@@ -9,20 +9,14 @@ from torch import Tensor
 
 from ..runs.parts import Error
 from .errors import RowErrors, join, require_unbiased, summarise
-from .oracle import UNIT, Oracle, Truth
+from .logits import UNIT, half_unit
+from .oracle import CANCELLED, Oracle, Truth
 from .results import Results, WrongOutput
-
-# `logit - logsumexp` loses a rounding of the normaliser. That is allowed for as far as real models'
-# logits go, and no further: subtracting the maximum first loses nothing.
-CANCELLED = 256
 
 
 def compare(results: Results, oracle: Oracle, precision: str = "float32") -> Error | None:
     """Check every row, and return the error of the logprobs. Raises `WrongOutput`."""
-    unit = 4 * UNIT
-    if precision != "float32":
-        unit += torch.finfo(getattr(torch, precision)).eps / 2
-    errors = []
+    unit, errors = 4 * UNIT + half_unit(getattr(torch, precision)), []
     for truth in oracle if results else ():
         block = _Block(truth, oracle.inputs.token_ids[truth.rows].long()[:, None], unit)
         ids = results["ids"][truth.rows].long() if "ids" in results else None

@@ -40,7 +40,8 @@ def summarise(errors: RowErrors) -> Error | None:
     deviation = float(errors.mean.std()) if rows > 1 else mean
     figures = errors.largest.max(), mean, errors.signed.mean(), deviation / math.sqrt(rows)
     short: list[Any] = [float(f"{each:.6g}") for each in (*figures, errors.rounding.mean())]
-    return Error(*[*short, rows])
+    short.append(rows)
+    return Error(*short)
 
 
 def require_unbiased(errors: RowErrors) -> None:

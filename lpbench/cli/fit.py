@@ -50,16 +50,18 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             room = limit or (device.free_bytes and max(1, device.free_bytes - case.input_bytes))
             found = fit_rows(crew, job, room, arguments.probes, observer)
-    predicted = device.name.is_predicted
+    predicted, contract = device.name.is_predicted, spec.contract
     if arguments.json:
         about = {"variant": spec.name, "device": device.name, "memory_limit_bytes": limit}
-        print_json(dataclasses.asdict(found) | about | {"predicted": predicted, "pass": "forward"})
+        about |= {"predicted": predicted, "pass": contract.passes}
+        print_json(dataclasses.asdict(found) | about | naming.left_out_field(contract))
     else:
         within = format_bytes(limit) if limit else "the free memory"
         how = "predicted" if predicted else "measured"
         show(
-            f"{spec.name} within {within} on {device.name} ({how}, forward pass only):",
+            f"{spec.name} within {within} on {device.name} ({how}, {naming.passes_of(contract)}):",
             _answer(found),
+            *naming.left_out(contract),
             *found.caveats.sentences(time=False),
         )
     return 0 if found.rows else 1

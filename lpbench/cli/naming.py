@@ -10,8 +10,8 @@ from ..basics import units
 from ..basics.cards import DEFAULT_CARD
 from ..basics.errors import InputError
 from ..basics.nesting import parse_toml
-from ..variants import PROMPT
-from ..workloads.cases import Case
+from ..workloads.cases import Case, training_from
+from ..workloads.contracts import CONTRACTS, PROMPT, TRAINING, Contract, parse_operation
 from ..workloads.presets import choose_shape
 from ..workloads.specs import VariantSpec
 from ..workloads.suites.suite import DEFAULT_FILE, Suite, find_suite, read_suite
@@ -22,11 +22,17 @@ VARIANT_HELP = "a built-in variant, FILE.py:FUNCTION, MODULE:FUNCTION, or a name
 
 
 def add_variant(parser: argparse.ArgumentParser) -> None:
-    help = f"{VARIANT_HELP} (default: {PROMPT.reference})"
-    parser.add_argument("--variant", default=PROMPT.reference, help=help)
+    defaults = f"{_default_variant(PROMPT)}, or {_default_variant(TRAINING)} in training"
+    parser.add_argument("--variant", help=f"{VARIANT_HELP} (default: {defaults})")
+
+
+def add_operation(parser: argparse.ArgumentParser) -> None:
+    help = "prompt, or training: forward and backward (default: the suite's, or prompt)"
+    parser.add_argument("--operation", type=typed(parse_operation), help=help)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    add_operation(parser)
     count = typed(units.parse_count)
     parser.add_argument("--chunk-rows", type=count, metavar="N", help="the variant's chunk_rows")
     parser.add_argument(
@@ -66,11 +72,51 @@ def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool 
     parser.add_argument(
         "--dtype", type=typed(units.parse_dtype), default="float32", help="default: float32"
     )
+    help = "float32 keeps a half-precision head's logits unrounded"
+    parser.add_argument("--logits-dtype", type=typed(units.parse_dtype), metavar="DTYPE", help=help)
+    group = parser.add_argument_group("with --operation training")
+    group.add_argument("--entropy", action="store_const", const=True, help="with its gradient")
+    help = "only the hidden states get a gradient"
+    group.add_argument("--frozen-head", action="store_const", const=True, help=help)
+    group.add_argument("--temperature", metavar="T", help="a number, or per-row (default: 1)")
+    group.add_argument("--ignored", metavar="PERCENT", help="of the rows, such as 50%%")
+    group.add_argument("--chosen", metavar="K", help="tokens scored in each row (default: 1)")
 
 
 def case_of(arguments: argparse.Namespace, rows: int) -> Case:
     shape = choose_shape(arguments.head, arguments.vocab, arguments.hidden)
-    return Case(rows=rows, k=arguments.k, dtype=arguments.dtype, **vars(shape))
+    names = ("entropy", "frozen_head", "temperature", "ignored", "chosen")
+    how = {name: getattr(arguments, name) for name in names}
+    return Case(
+        **vars(shape),
+        rows=rows,
+        k=arguments.k,
+        dtype=arguments.dtype,
+        logits_dtype=arguments.logits_dtype or "",
+        training=training_from(contract_of(arguments).name, arguments.k, how),
+    )
+
+
+def contract_of(arguments: argparse.Namespace) -> Contract:
+    suite = _suite_of(arguments)
+    if suite and arguments.operation not in (None, suite.operation):
+        raise InputError(
+            f"the operation of {suite.path} is {suite.operation}; "
+            "leave out --operation, or name another suite"
+        )
+    return CONTRACTS[suite.operation if suite else arguments.operation or PROMPT.name]
+
+
+def passes_of(contract: Contract) -> str:
+    return contract.passes + (" pass only" if contract is PROMPT else ", with gradients")
+
+
+def left_out_field(contract: Contract) -> dict[str, str]:
+    return {"not_counted": contract.leaves_out} if contract.leaves_out else {}
+
+
+def left_out(contract: Contract) -> list[str]:
+    return [f"not counted: {contract.leaves_out}"] if contract.leaves_out else []
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -81,10 +127,11 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def variant_of(arguments: argparse.Namespace) -> VariantSpec:
-    name, suite = arguments.variant, _suite_of(arguments)
+    suite, contract = _suite_of(arguments), contract_of(arguments)
+    name = arguments.variant or _default_variant(contract)
     named = suite.variants if suite else {}
     try:
-        spec = named.get(name) or parse_variant(name, {}, Path.cwd())
+        spec = named.get(name) or parse_variant(name, {}, Path.cwd(), contract)
     except InputError as error:
         raise InputError(
             f"{error}" + (f"; the suite has {', '.join(named)}" if named else "")
@@ -97,8 +144,15 @@ def card_of(arguments: argparse.Namespace) -> str:
     return str(arguments.card or (suite.card if suite else DEFAULT_CARD))
 
 
+def _default_variant(contract: Contract) -> str:
+    return contract.built_in.reference if contract is PROMPT else contract.built_in.default
+
+
 def _suite_of(arguments: argparse.Namespace) -> Suite | None:
-    is_unknown = arguments.variant not in PROMPT.names and ":" not in arguments.variant
+    if "suite" not in arguments:
+        return None
+    name, built_in = arguments.variant, CONTRACTS[arguments.operation or PROMPT.name].built_in.names
+    is_unknown = name and name not in built_in and ":" not in name
     if arguments.suite or (is_unknown and Path(DEFAULT_FILE).is_file()):
         return read_suite(find_suite(arguments.suite))
     return None

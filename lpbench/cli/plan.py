@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     case, given = naming.case_of(arguments, arguments.rows), naming.options_of(arguments)
+    contract = naming.contract_of(arguments)
     if not 0 < arguments.share <= 1:
         raise InputError("--share must be above 0% and at most 100%")
     if arguments.tune and arguments.device == PREDICTED:
@@ -49,12 +50,14 @@ def main(arguments: argparse.Namespace) -> int:
         wishes = Wishes(arguments.memory, arguments.share, arguments.variant, given)
         plan = plan_case(crew, case, device, wishes, tune_on, observer)
     if arguments.json:
-        print_json(vars(plan) | {"device": device, "predicted": True, "pass": "forward"})
+        about = {"device": device, "predicted": True, "pass": contract.passes}
+        print_json(vars(plan) | about | naming.left_out_field(contract))
     else:
         settings = ", ".join(
             [f'variant="{plan.variant}"', *(f"{n}={v}" for n, v in plan.options.items())]
         )
-        peak = f"predicted peak on {device}, forward pass only: {format_bytes(plan.peak_bytes)}"
+        passes = naming.passes_of(contract)
+        peak = f"predicted peak on {device}, {passes}: {format_bytes(plan.peak_bytes)}"
         if plan.budget_bytes is not None:
             peak += (
                 f", which {'fits' if plan.fits else 'DOES NOT FIT'} in "
@@ -64,6 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
             settings,
             peak,
             *(f"{'note' if plan.fits else 'warning'}: {note}" for note in plan.notes),
+            *naming.left_out(contract),
         )
     # A value that the user set wins, so for it a warning is enough.
     return 0 if plan.fits or given else 1

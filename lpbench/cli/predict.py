@@ -17,7 +17,7 @@ from .console import print_json, show
 
 # The allocator hands out a whole block when under 1 MiB of it would be left.
 VERIFY_SHARE, VERIFY_FLOOR_BYTES = 0.02, 8 * 2**20
-_LATER = ("retained_bytes", "predicted_seconds", "work", "spent")
+_LATER = ("retained_bytes", "predicted_seconds", "work", "spent", "saved_bytes", "savers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +56,11 @@ def main(arguments: argparse.Namespace) -> int:
     lines += [
         f"  {holder_line(holder)}" for holder in found.holders if holder.size_bytes * 1000 > peak
     ]
+    if saved := found.saved_bytes:
+        lines.append(f"saved between forward and backward: {format_bytes(saved)}")
+        lines += [
+            f"  {holder_line(each)}" for each in found.savers if each.size_bytes * 1000 > peak
+        ]
     if found.retained_bytes:
         lines.append(f"besides that, it keeps {format_bytes(found.retained_bytes)} between calls:")
         lines += [f"  {holder_line(holder)}" for holder in found.retainers]

@@ -153,6 +153,7 @@ class Inspection:
     peak_traced_bytes: int | None = None
     peak_rss_bytes: int | None = None
     retained_bytes: int | None = None
+    saved_bytes: int | None = None
     leaked_bytes: int = 0
     error: Error | None = None
     work: Work | None = None
@@ -160,6 +161,7 @@ class Inspection:
     spent: tuple[Spent, ...] = ()
     holders: tuple[Holder, ...] = ()
     retainers: tuple[Holder, ...] = ()
+    savers: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
 

@@ -3,7 +3,7 @@
 import math
 from statistics import NormalDist
 
-from ..runs.parts import Error, Subject
+from ..runs.parts import Error, RelativeError, Subject
 from ..runs.schema import Measurement
 from .findings import Finding
 from .metric import Gauge, Sides, Source, Unit
@@ -11,6 +11,7 @@ from .reasons import Cause, Reason
 from .statistics import ERROR_RATE, Change
 
 NATS = Unit("nats", lambda value: float(str(value)), "{:.1e}".format, "nats", 1)
+RELATIVE_ROUNDING = 2.0**-13  # more than float32 arithmetic gives an entropy or a gradient
 
 
 class Accuracy(Gauge):
@@ -34,22 +35,39 @@ class Accuracy(Gauge):
         before, after, limit = old.error, new.error, self.limit_of(new)
         if before is None or after is None:
             return super().compare(old, new, sides)
+        pairs, earlier = [("mean error", before, after)], {x.name: x for x in before.others}
+        pairs += [
+            (f"relative error of the {x.name}", _as_error(earlier[x.name]), _as_error(x))
+            for x in after.others
+            if x.name in earlier
+        ]
+        family = sides.family * len(pairs)
+        findings = [self._judge_error(new, *pair, limit, family) for pair in pairs]
+        return next((each for each in findings if each.verdict == "regressed"), findings[0])
+
+    def _judge_error(
+        self, new: Measurement, name: str, before: Error, after: Error, limit: float, family: int
+    ) -> Finding:
         verdict: Change = "unchanged"
-        if _exceeds(after, before, limit, sides.family):
+        if _exceeds(after, before, limit, family):
             verdict = "regressed"
-        elif _exceeds(before, after, limit, sides.family):
+        elif _exceeds(before, after, limit, family):
             verdict = "improved"
         # Within float32's rounding, a ratio would be one of two noises.
         is_real = abs(after.mean - before.mean) > max(before.rounding, after.rounding)
         return self.finding(
             new,
             verdict,
-            Reason(Cause.MEASURED, "mean error"),
+            Reason(Cause.MEASURED, name),
             ratio=after.mean / max(before.mean, before.rounding, 1e-30) if is_real else 1.0,
             old=before.mean,
             new=after.mean,
             limit=limit,
         )
+
+
+def _as_error(error: RelativeError) -> Error:
+    return Error(0, error.mean, 0, error.standard_error, RELATIVE_ROUNDING)
 
 
 def _exceeds(larger: Error, smaller: Error, limit: float, family: int) -> bool:

@@ -27,7 +27,8 @@ class Memory(Gauge):
         return meters.peak_of(measurement) + (measurement.retained_bytes or 0)
 
     def remark(self, measurement: Measurement) -> str:
-        return f"{format_bytes(kept)} kept" if (kept := measurement.retained_bytes) else ""
+        sizes = {"kept": measurement.retained_bytes, "saved": measurement.saved_bytes}
+        return ", ".join(f"{format_bytes(size)} {word}" for word, size in sizes.items() if size)
 
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
         if subject.predicted:
@@ -72,6 +73,9 @@ class Memory(Gauge):
                 reason = Reason(Cause.LEAKED, worst.name, new.leaked_bytes)
                 found = dataclasses.replace(found, reason=reason)
             return dataclasses.replace(found, grown=meters.grown_holders(old, new))
+        if (saved := meters.saved_reading(old, new)).growth > self.limit_of(new) * exact.before:
+            found = self._about(new, "regressed", saved, exact.before)
+            return dataclasses.replace(found, grown=meters.grown_holders(old, new, saved=True))
         is_less = exact.growth + max(0, traced.growth) < -self.limit_of(new) * exact.before
         verdict: Change = "improved" if is_less else "unchanged"
         return self._unmetered(new) or self._about(new, verdict, exact, exact.before)

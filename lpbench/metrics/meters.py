@@ -64,6 +64,14 @@ def traced_reading(old: Measurement, new: Measurement) -> Reading:
     return Reading("numpy and Python peak", before, after, TRACED_FLOOR_BYTES + spread)
 
 
+def saved_reading(old: Measurement, new: Measurement) -> Reading:
+    """A model holds it while all its other layers run, so it counts even where no peak moves."""
+    sizes = old.saved_bytes, new.saved_bytes
+    before, after = (0, 0) if sizes[0] is None or sizes[1] is None else (sizes[0], sizes[1])
+    name = "predicted " * new.predicted + "memory saved for backward"
+    return Reading(name, before, after, TRACED_FLOOR_BYTES)
+
+
 def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Reading | None:
     """The whole process, with what is kept. None if the two cannot be compared."""
     is_steady = old.retained_bytes is not None and new.retained_bytes is not None
@@ -84,13 +92,13 @@ def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Readin
     return Reading("resident peak", before, after, noise)
 
 
-def grown_holders(old: Measurement, new: Measurement) -> tuple[Holder, ...]:
+def grown_holders(old: Measurement, new: Measurement, saved: bool = False) -> tuple[Holder, ...]:
     """Holders are matched by their code, because an edit moves every line number below it."""
     spare: Counter[tuple[str, str]] = Counter()
-    for holder in old.holders + old.retainers:
+    for holder in old.savers if saved else old.holders + old.retainers:
         spare[holder.label, holder.code] += holder.size_bytes
     grown, whole = [], peak_of(new) + (new.retained_bytes or 0)
-    for holder in new.holders + new.retainers:
+    for holder in new.savers if saved else new.holders + new.retainers:
         matched = min(holder.size_bytes, spare[holder.label, holder.code])
         spare[holder.label, holder.code] -= matched
         leaks = holder.kept and new.leaked_bytes > old.leaked_bytes  # however little so far

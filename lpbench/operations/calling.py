@@ -14,7 +14,7 @@ from ..workloads.cases import Case
 from ..workloads.inputs import Inputs
 from ..workloads.specs import VariantSpec
 from . import operation_named
-from .operation import Operation, Settings
+from .operation import Finish, Operation, Settings
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,19 @@ class Call:
     arguments: dict[str, Any]  # by name, in order
     options: dict[str, Any]
     rows: int
-    needs_gradients: bool
+    finish: Finish | None = None
+    halfway: Callable[[], None] = lambda: None  # a meter's, for the moment before `finish`
 
     def __call__(self) -> Any:
-        with torch.set_grad_enabled(self.needs_gradients):
-            return self.function(*self.arguments.values(), **self.options)
+        with torch.set_grad_enabled(self.finish is not None):
+            returned = self.function(*self.arguments.values(), **self.options)
+            if self.finish is None:
+                return returned
+            self.halfway()
+            return self.finish(returned, self._again)
+
+    def _again(self, **changes: Any) -> Any:
+        return self.function(*(self.arguments | changes).values(), **self.options)
 
 
 @dataclass(frozen=True)
@@ -64,12 +72,13 @@ class Bound:
         self._copies: dict[int, Tensor] = {}  # for a variant that may overwrite its inputs
         self._head: Any = None
 
+    @torch.no_grad()
     def call(self, settings: Settings) -> Call:
         operation, spec = self.variant.operation, self.variant.spec
         values = operation.arguments(self.inputs, spec) | dict(settings)
         arguments = {name: self._own(values[name]) for name in spec.arguments}
-        rows = len(self.inputs.hidden)
-        return Call(self.variant.function, arguments, spec.options, rows, operation.needs_gradients)
+        finish = operation.finishing(values | arguments, self.inputs, spec)
+        return Call(self.variant.function, arguments, spec.options, len(self.inputs.hidden), finish)
 
     def given(self) -> list[Tensor]:
         return [*self.inputs.tensors().values(), *self._copies.values()]
@@ -85,12 +94,14 @@ class Bound:
                 or self._head.weight is not parts[0]
                 or self._head.bias is not parts[1]
             ):
-                self._head = self.variant.head_type(*parts, value.vocab, value.softcap, value.scale)
+                settings = value.vocab, value.softcap, value.scale
+                later = [value.logits_dtype] if value.logits_dtype else []
+                self._head = self.variant.head_type(*parts, *settings, *later)
             return self._head
         if not spec.mutates_input or not any(value is x for x in self.inputs.tensors().values()):
             return value
         copy = self._copies.get(id(value))
         if copy is not None and (copy.shape, copy.stride()) == (value.shape, value.stride()):
-            return copy.detach_().copy_(value)
-        self._copies[id(value)] = value.clone()
+            return copy.detach_().copy_(value).requires_grad_(value.requires_grad)
+        self._copies[id(value)] = value.clone().requires_grad_(value.requires_grad)
         return self._copies[id(value)]

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import inspect
 
-from ..checking.edge_cases import EdgeCase
+import torch
+
+from ..checking.edges import EdgeCase
 from ..checking.oracle import KEPT_BYTES
 from ..checking.results import WrongOutput
 from .calling import Loaded
@@ -12,6 +14,7 @@ from .state import verify_changed_in_place
 from .verifying import Runner, Trial, call_plainly
 
 
+@torch.no_grad()
 def check_edge_case(
     variant: Loaded, edge: EdgeCase, dtype: str, device: str, run: Runner = call_plainly
 ) -> None:
@@ -47,4 +50,4 @@ def check_edge_case(
                 verify_changed_in_place(trial, oracle, changed, run)
         except WrongOutput as error:
             place = ", ".join(f"{name} = {value}" for name, value in settings.items())
-            raise WrongOutput(f"at {place}: {error}") from None
+            raise WrongOutput(f"at {place}: {error}" if place else str(error)) from None

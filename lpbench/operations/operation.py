@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..checking.edge_cases import EdgeCase
+from ..checking.edges import EdgeCase
 from ..checking.results import Results
 from ..runs.parts import Error
 from ..variants.head import Head
@@ -13,11 +13,14 @@ from ..workloads.inputs import Inputs
 from ..workloads.specs import VariantSpec
 
 Settings = Mapping[str, Any]  # a call's arguments that are no part of its inputs, such as k
+# From what a call returned, and a way to make it again with other arguments, to its results.
+Finish = Callable[[Any, Callable[..., Any]], Any]
 
 
 class Operation(ABC):
-    needs_gradients: bool
     edge_cases: Mapping[str, EdgeCase]
+    summed: tuple[str, ...] = ()  # results that are sums over the rows; others have one for each
+    probes: tuple[Settings, ...] = ()  # of further calls, which raise `WrongOutput` by themselves
 
     @abstractmethod
     def inputs(self, case: Case, device: str, head: Head | None = None) -> Inputs:
@@ -48,6 +51,10 @@ class Operation(ABC):
     @abstractmethod
     def compare(self, results: Results, oracle: Any, spec: VariantSpec) -> Error | None:
         """The error of its logprobs, if it gives any. Raises `WrongOutput`."""
+
+    def finishing(self, values: dict[str, Any], inputs: Inputs, spec: VariantSpec) -> Finish | None:
+        """The second half of a call with these arguments, if it has one. Gradients are then on."""
+        return None
 
     def is_scored_only(self, results: Results, settings: Settings) -> bool:
         """Whether top tokens were asked for, and the variant declares that it gives none."""

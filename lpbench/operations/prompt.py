@@ -19,7 +19,6 @@ from .operation import Operation, Settings
 
 
 class Prompt(Operation):
-    needs_gradients = False
     edge_cases = EDGE_CASES
 
     def inputs(self, case: Case, device: str, head: Head | None = None) -> Inputs:

@@ -84,7 +84,8 @@ class Trial:
         """Results that the oracle has accepted need no second look. Raises `WrongOutput`."""
         operation, found = self.variant.operation, digest(results)
         spec, accepted = self.variant.spec, _ACCEPTED.setdefault(oracle, {})
-        key = found, spec.precision, tuple((n, x.shape, x.dtype) for n, x in results.items())
+        forms = tuple((n, x.shape, x.dtype) for n, x in results.items())
+        key = found, spec.precision, spec.outputs, forms
         if key not in accepted:
             moved = {name: x.to(oracle.inputs.hidden.device) for name, x in results.items()}
             accepted[key] = operation.compare(moved, oracle, spec)
@@ -94,18 +95,21 @@ class Trial:
     def verify(self, oracle: Any, run: Runner = call_plainly) -> Match:
         return self.judge(self.results(run), oracle)
 
+    def probe(self, run: Runner = call_plainly) -> None:
+        for settings in self.variant.operation.probes:
+            run(self.bound.call({**self.settings, **settings}))
+
 
 def verify_in_parts(trial: Trial, oracle: Any, run: Runner) -> Match:
-    """The oracle's many rows, in calls of as many as the trial's own."""
+    """The oracle's many rows, in calls of as many as the trial's own. Gradients are left out."""
     whole: Inputs = oracle.inputs
     step, parts = len(trial.bound.inputs.hidden), []
     for start in range(0, len(whole.hidden), step):
         bound = trial.variant.bind(whole.part(slice(start, start + step)))
         returned = run(bound.call(trial.settings))
         operation = trial.variant.operation
-        parts.append(
-            copied(operation.read(returned, trial.variant.spec, bound.inputs, trial.settings))
-        )
+        results = operation.read(returned, trial.variant.spec, bound.inputs, trial.settings)
+        parts.append(copied({n: x for n, x in results.items() if n in trial.variant.spec.outputs}))
     return trial.judge({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, oracle)
 
 

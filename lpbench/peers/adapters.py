@@ -51,14 +51,14 @@ def cut_cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> 
     # Its own kernel takes only half precision, on CUDA.
     method = "cce" if hidden.is_cuda and hidden.dtype != torch.float32 else "torch_compile"
     settings = {"softcap": head.softcap, "reduction": "none", "impl": method}
-    return -linear_cross_entropy(hidden, _plain_weight(head), token_ids, **settings)
+    return -linear_cross_entropy(hidden, plain_weight(head), token_ids, **settings)
 
 
 def liger(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Any:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     settings = {"softcap": head.softcap, "reduction": "none"}
-    return -liger_fused_linear_cross_entropy(hidden, _plain_weight(head), token_ids, **settings)
+    return -liger_fused_linear_cross_entropy(hidden, plain_weight(head), token_ids, **settings)
 
 
 def vllm(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Any:
@@ -67,7 +67,8 @@ def vllm(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Any:
     return compute_prompt_logprobs_with_chunking(token_ids, hidden, head.logits, k)
 
 
-def _plain_weight(head: Head) -> Tensor:
+def plain_weight(head: Head) -> Tensor:
     if head.bias is not None or head.scale != 1:
         raise ValueError("this adapter takes no bias or scale; leave it out of that grid")
-    return head.weight[: head.vocab]
+    # The gradient of a slice would be copied into one of the whole.
+    return head.weight[: head.vocab] if head.vocab < len(head.weight) else head.weight

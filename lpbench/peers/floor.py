@@ -39,9 +39,7 @@ def _buffer(count: int, dtype: torch.dtype, device: torch.device, _purpose: str)
 def projection(
     hidden: Tensor,
     head: Head,
-    token_ids: Tensor,
-    k: int,
-    *,
+    *_: object,
     library: str = "torch",
     tile: int = 0,
     widen: bool = False,

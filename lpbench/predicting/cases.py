@@ -29,7 +29,8 @@ def predict_calls(
 
     def call_again() -> Held:
         ledgers.append(Ledger())
-        found.append(predict(bound.call(settings), device, ledger=ledgers[-1], card=timed_on))
+        call = dataclasses.replace(bound.call(settings), halfway=ledgers[-1].note_halfway)
+        found.append(predict(call, device, ledger=ledgers[-1], card=timed_on))
         if any(ledger.alive for ledger in ledgers):
             time.sleep(0.05 * found[-1].in_threads)  # for them to let go of their last task
             gc.collect()

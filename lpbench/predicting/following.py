@@ -15,12 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..runs.parts import Caveats, Holder
 from . import masks, work_rules
 from .as_on_cuda.flags import missing_libraries
+from .backward import BACKWARD, Causes, line_in, run_under, running_node
+from .in_place import InPlace
 from .ledger import Ledger
 from .opaque import Opaque, is_custom
 from .operators import Operation, Rule
 from .refusals import NEEDS_VALUES, Unpredictable
 from .shapes import Shapes, meta_tensors
-from .source_lines import describe_line, is_compiling, is_variants, running_frames
+from .source_lines import is_compiling, is_variants, running_frames
 from .work import Kernel, Timesheet
 
 T = TypeVar("T")
@@ -62,6 +64,8 @@ class Launches(TorchFunctionMode):
     ) -> Any:
         if getattr(func, "__name__", "") == "declare_launch":
             return self.trace.launch_declared(*args)
+        if func in BACKWARD:
+            return run_under(self, func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 
@@ -71,7 +75,7 @@ class Trace:
         self._shapes, self.lock = Shapes(), threading.RLock()
         self.timesheet: Timesheet | None = None
         self.is_for_cuda = False
-        self.opaque = Opaque()
+        self.opaque, self._causes, self._in_place = Opaque(), Causes(), InPlace()
         self.refusals: list[Unpredictable] = []
         self.threads: set[int] = set()
         self.at_worst: set[str] = set()
@@ -96,7 +100,7 @@ class Trace:
                 self._vetted.add(frame.f_code)
                 if is_variants(frame.f_code.co_filename):
                     self._missing |= missing_libraries(frame.f_code, frame.f_globals)
-        return describe_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+        return self._causes.blame(line_in(frames), running_node())
 
     def note_import(self, name: str, load: Callable[[], Any]) -> Any:
         """The function may catch the failure, and do without."""
@@ -110,10 +114,14 @@ class Trace:
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.threads.add(threading.get_ident())
+        self._causes.note()
         if func.is_view:
             return func(*args, **kwargs)
         inputs = meta_tensors((*args, *kwargs.values()))
         before = {t.untyped_storage()._cdata: t.untyped_storage().nbytes() for t in inputs}
+        reused = None
+        if running_node() is not None and not line_in(running_frames())[0]:
+            func, reused = self._in_place.really(func, args), self._in_place.summed_into(func, args)
         try:
             line = self.line()
             result = self._result(func, args, kwargs, line)
@@ -126,7 +134,9 @@ class Trace:
             if before.get(key) != storage.nbytes():  # new, or resized in place
                 if key not in self.ledger.alive:
                     weakref.finalize(storage, self.ledger.free, key)
-                self.ledger.allocate(key, Holder(name, self._round(storage.nbytes()), *line))
+                holder = Holder(name, self._round(storage.nbytes()), *line)
+                self.ledger.allocate(key, holder, in_place_of=reused)
+                self._in_place.note(func, key)
         if is_custom(func) and (inputs or outputs):
             self.launch(f"custom operator {name}", func, (*args, *sorted(kwargs.items()), *outputs))
         elif outputs and torch.Tag.inplace_view not in func.tags:

@@ -16,6 +16,8 @@ class Account:
     peak_bytes: int
     holders: tuple[Holder, ...]  # alive at the peak, largest first; they add up to it
     timeline_bytes: tuple[int, ...]  # after each allocation and free, thinned
+    saved_bytes: int | None  # alive between forward and backward, if the call has both
+    savers: tuple[Holder, ...]
 
 
 class Ledger:
@@ -24,10 +26,15 @@ class Ledger:
         self._holders: dict[int, Holder] = {}
         self._freed_at: dict[int, int] = {}
         self._totals = [0]
+        self._replacing: dict[Hashable, int] = {}
+        self._halfway: int | None = None
 
-    def allocate(self, key: Hashable, holder: Holder) -> None:
+    def allocate(self, key: Hashable, holder: Holder, in_place_of: Hashable = None) -> None:
+        """If `in_place_of` is freed before the next tensor is made, the two never overlap."""
         self.free(key)
         event = self.alive[key] = len(self._totals)
+        if not holder.scratch:
+            self._replacing = {in_place_of: event}
         self._holders[event] = holder
         self._totals.append(self._totals[-1] + holder.size_bytes)
 
@@ -36,24 +43,32 @@ class Ledger:
         if (event := self.alive.pop(key, None)) is not None:
             if as_scratch:
                 self._holders[event] = dataclasses.replace(self._holders[event], scratch=True)
-            self._freed_at[event] = len(self._totals)
-            self._totals.append(self._totals[-1] - self._holders[event].size_bytes)
+            since = self._freed_at[event] = self._replacing.get(key, len(self._totals))
+            self._totals.append(self._totals[-1])
+            size = self._holders[event].size_bytes
+            self._totals[since:] = [each - size for each in self._totals[since:]]
+
+    def note_halfway(self) -> None:
+        self._halfway = len(self._totals) - 1
 
     def survivors(self) -> list[Holder]:
         return [self._holders[event] for event in list(self.alive.values())]
 
     def account(self) -> Account:
-        peak = max(self._totals)
-        moment = self._totals.index(peak)
+        peak, halfway = max(self._totals), self._halfway
+        saved = (None, ()) if halfway is None else (self._totals[halfway], self._held_at(halfway))
+        return Account(peak, self._held_at(self._totals.index(peak)), _thin(self._totals), *saved)
+
+    def _held_at(self, moment: int) -> tuple[Holder, ...]:
         sizes: Counter[Holder] = Counter()
         for event, holder in self._holders.items():
             if event <= moment < self._freed_at.get(event, len(self._totals)):
                 sizes[dataclasses.replace(holder, size_bytes=0)] += holder.size_bytes
         largest = sizes.most_common(MOST_HOLDERS)
         holders = [dataclasses.replace(each, size_bytes=size) for each, size in largest if size]
-        if rest := peak - sum(holder.size_bytes for holder in holders):
+        if rest := self._totals[moment] - sum(holder.size_bytes for holder in holders):
             holders.append(Holder("others", rest))
-        return Account(peak, tuple(holders), _thin(self._totals))
+        return tuple(holders)
 
 
 def _thin(totals: list[int]) -> tuple[int, ...]:

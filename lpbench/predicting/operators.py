@@ -67,6 +67,11 @@ def softmax(operation: Operation) -> int:
     return contiguous_copy(operation.input)
 
 
+def log_softmax_backward(operation: Operation) -> int:
+    """The gradient and the output are made contiguous. native/cuda/SoftMax.cu"""
+    return sum(map(contiguous_copy, operation.tensors))
+
+
 def logsumexp(operation: Operation) -> int:
     """The maxima, and the input less them. native/ReduceOps.cpp"""
     result, source = operation.outputs[0], operation.input
@@ -85,13 +90,14 @@ DIRECT = (
     "randn_like randint exponential uniform normal fill zero copy _to_copy clone resize "
     "_unsafe_view lift_fresh where masked_fill gather scatter scatter_add index_select index_fill "
     "embedding cat stack repeat flip amax amin max min argmax argmin any all nll_loss_forward "
-    "nonzero nll_loss_backward"
+    "nonzero nll_loss_backward index_add index_copy slice_backward select_backward"
 )
 
 COMMON = rules(
     (DIRECT, nothing),
     ("mm addmm bmm baddbmm mv addmv dot", matmul),
     ("_softmax _log_softmax", softmax),
+    ("_log_softmax_backward_data", log_softmax_backward),
     ("logsumexp", logsumexp),
     ("sum nansum prod mean cumsum cumprod", reduction),
 )

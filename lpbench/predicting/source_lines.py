@@ -32,10 +32,6 @@ _NOT_THE_VARIANT = (
 )
 
 
-def current_line() -> tuple[str, str]:
-    return describe_line((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames())
-
-
 def running_frames() -> list[FrameType]:
     """Innermost first, as far as the variant's call."""
     frames = []
@@ -71,5 +67,5 @@ def is_compiling(frame: FrameType) -> bool:
 
 
 def run_variant(call: Callable[[], T]) -> T:
-    """The frame at which `current_line` stops looking."""
+    """The frame at which `running_frames` stops looking."""
     return call()

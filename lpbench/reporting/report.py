@@ -54,7 +54,7 @@ class Report:
         cases, floors = {}, _floors(self.run)
         for name, group in groups.items():
             times = {m.variant: seconds for m in group if (seconds := LATENCY.value(m))}
-            floor = floors.get((group[0].shape_id, group[0].device))
+            floor = floors.get(_projection(group[0]))
             reference = next(
                 (m.variant for m in group if not m.is_floor and m.variant in times), ""
             )
@@ -110,14 +110,18 @@ class Report:
         return sorted(shown, key=severity)
 
 
-def _floors(run: Run) -> dict[tuple[str, str], float]:
-    """The fastest bare projection of each shape and device. It does not depend on k."""
-    floors: dict[tuple[str, str], float] = {}
+def _floors(run: Run) -> dict[object, float]:
+    """The fastest bare projection of each shape and device."""
+    floors: dict[object, float] = {}
     for each in run.measurements:
         if each.is_floor and (seconds := LATENCY.value(each)):
-            place = each.shape_id, each.device
+            place = _projection(each)
             floors[place] = min(seconds, floors.get(place, seconds))
     return floors
+
+
+def _projection(each: Measurement) -> object:
+    return each.vocab, each.hidden, each.rows, each.dtype, each.device
 
 
 def _edit(finding: Finding) -> object:

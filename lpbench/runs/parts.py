@@ -92,6 +92,19 @@ class Caveats:
 
 
 @dataclass(frozen=True)
+class RelativeError:
+    """Of the entropy or of a gradient, against the oracle."""
+
+    name: str
+    mean: float  # over its rows
+    standard_error: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.mean < math.inf and 0 <= self.standard_error < math.inf):
+            raise ValueError("every figure must be finite, and not negative")
+
+
+@dataclass(frozen=True)
 class Error:
     """Of logprobs against the oracle, in nats."""
 
@@ -101,9 +114,10 @@ class Error:
     standard_error: float = 0.0  # of the mean
     rounding: float = 0.0  # what float32 arithmetic alone may give
     rows: int = 0
+    others: tuple[RelativeError, ...] = ()  # in training
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, vars(self).values())):
+        if not all(math.isfinite(each) for name, each in vars(self).items() if name != "others"):
             raise ValueError("every figure must be finite")
 
 
@@ -131,6 +145,10 @@ class Subject:
     @property
     def predicted(self) -> bool:
         return self.device.is_predicted
+
+    @property
+    def is_training(self) -> bool:
+        return "-training-" in self.case_id
 
     @property
     def shape_id(self) -> str:

@@ -65,6 +65,7 @@ class Measurement(Subject):
     peak_traced_bytes: Size | None = None
     peak_rss_bytes: Size | None = None
     retained_bytes: Size | None = None
+    saved_bytes: Size | None = None  # in training, between forward and backward
     leaked_bytes: Size = 0  # more that is retained with every call
     error: Error | None = None
     seconds: tuple[Duration, ...] = ()
@@ -83,6 +84,7 @@ class Measurement(Subject):
     limits: Annotated[dict[str, Any], read_by(_read_limits)] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     retainers: tuple[Holder, ...] = ()
+    savers: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: Table = field(default_factory=dict)
 

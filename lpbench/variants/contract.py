@@ -25,7 +25,16 @@ def require_positive(name: str, value: int) -> None:
         raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1")
 
 
-def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
+def check_option(name: str, value: int) -> None:
+    """Of a built-in variant."""
+    if name != "keep_logits":
+        require_positive(name, value)
+    elif not isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}; it must be true or false")
+
+
+def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor, several: bool = False) -> None:
+    """With `several`, a row may have any number of ids, in one more dimension."""
     head.validate()
     width = head.weight.shape[1]
     if not isinstance(hidden, Tensor) or hidden.dim() < 1 or hidden.shape[-1] != width:
@@ -34,10 +43,11 @@ def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor) -> None:
             f"{describe(head.weight)}, not {describe(hidden)}"
         )
     head.require_alike("hidden", hidden)
-    if not isinstance(token_ids, Tensor) or token_ids.shape != hidden.shape[:-1]:
+    rows, shape = hidden.shape[:-1], token_ids.shape if isinstance(token_ids, Tensor) else None
+    if shape != rows and not (several and shape and shape[:-1] == rows and shape[-1]):
         raise ValueError(
-            f"token_ids must be a tensor {list(hidden.shape[:-1])}, one id for each row of "
-            f"hidden, not {describe(token_ids)}"
+            f"token_ids must be a tensor {list(rows)}, one id for each row of hidden, "
+            f"{'or have one more dimension for several, ' * several}not {describe(token_ids)}"
         )
     if token_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"token_ids is {token_ids.dtype}; cast it to int64 or int32")
@@ -66,8 +76,7 @@ def check_tokens(token_ids: Tensor, vocab: int, hint: bool = True) -> None:
         return
     outside = (token_ids < 0) | (token_ids >= vocab)
     if outside.any():
-        row = int(outside.nonzero()[0])
-        token = int(token_ids[row])
+        row, token = int(outside.nonzero()[0, 0]), int(token_ids[outside][0])
         step = f"; pass ignore_index={token} to leave such rows out" if hint and token < 0 else ""
         raise ValueError(
             f"row {row} scores token {token}, outside the vocab of 0 to {vocab - 1}{step}"

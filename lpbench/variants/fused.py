@@ -7,6 +7,7 @@ from .contract import Outputs, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
 from .cuda.driver import fused_cuda, route
 from .head import Head, describe
+from .temperature import Temperature
 from .traits import Traits, declare
 
 
@@ -16,10 +17,12 @@ def _compile() -> None:
 
 
 @declare(Traits(prepare=_compile, route=route, on_cpu=fused_cpu, uses_topk=False))
-def fused(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+def fused(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+) -> Outputs:
     """Equal logits come lowest id first. `meta` tensors follow the CUDA route."""
     check_shapes(hidden, head, token_ids)  # the kernels read raw memory
     if hidden.dim() != 2:
         raise ValueError(f"hidden must be [rows, hidden], not {describe(hidden)}")
     run = fused_cpu if hidden.is_cpu else fused_cuda
-    return run(hidden, head, token_ids, resolve_k(k, head.vocab))
+    return run(hidden, head, token_ids, resolve_k(k, head.vocab), temperature)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .products import float32_projection
+
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -14,6 +16,7 @@ class Head:
     """A projection from hidden states to logits.
 
     `weight` is `[padded vocab, hidden]`. Rows from `vocab_size` on are padding and never count.
+    With `logits_dtype=torch.float32`, logits are not rounded to the weight's half precision.
     """
 
     weight: Tensor
@@ -21,6 +24,7 @@ class Head:
     vocab_size: int | None = None
     softcap: float | None = None
     scale: float = 1.0
+    logits_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_is_whole", self.vocab_size is None)
@@ -57,6 +61,11 @@ class Head:
             raise ValueError(f"softcap is {self.softcap!r}; give a positive number, or None")
         if not _is_positive(self.scale):
             raise ValueError(f"scale is {self.scale!r}; give a positive number")
+        if self.logits_dtype not in (None, torch.float32, weight.dtype):
+            raise ValueError(
+                f"logits_dtype is {self.logits_dtype!r}; give torch.float32, or None for the "
+                "weight's dtype"
+            )
 
     @property
     def vocab(self) -> int:
@@ -64,28 +73,43 @@ class Head:
         return int(self.vocab_size or self.weight.shape[0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[..., hidden]` to `[..., vocab]`, rounded to the head's dtype after each step."""
-        logits = hidden @ self.weight.T
-        # In place throughout: a second copy of the logits would double the peak.
+        """`[..., hidden]` to `[..., vocab]`, rounded to the logits' dtype after each step."""
+        if self.logits_dtype == torch.float32:
+            logits = float32_projection(hidden, self.weight)
+        else:
+            logits = hidden @ self.weight.T
         if self.bias is not None:
             logits += self.bias
-        logits = logits[..., : self.vocab]
-        if self.softcap is not None:
-            logits.div_(self.softcap).tanh_().mul_(self.softcap)
-        if self.scale != 1.0:
-            logits *= self.scale
-        return logits
+        if self.vocab < len(self.weight):
+            logits = logits[..., : self.vocab]
+        return cap_and_scale(self, logits)
 
     def require_alike(self, name: str, tensor: Tensor) -> None:
         """Refuse a tensor whose dtype or device is not the weight's."""
+        may_differ = name == "hidden" and self.logits_dtype == torch.float32
         for ours, theirs in (
             (self.weight.dtype, tensor.dtype),
             (self.weight.device, tensor.device),
         ):
-            if ours != theirs:
+            if ours != theirs and not (may_differ and theirs in DTYPES):
                 raise ValueError(
                     f"{name} is {theirs} but the weight is {ours}; convert one with .to(...)"
                 )
+
+
+def dtype_of_logits(head: Head) -> torch.dtype:
+    return head.logits_dtype or head.weight.dtype
+
+
+def cap_and_scale(head: Head, logits: Tensor) -> Tensor:
+    """In place, since a second copy of the logits would double the peak."""
+    if head.softcap is not None:
+        logits.div_(head.softcap).tanh_()
+        # Autograd keeps what tanh gave, so that must stay as it is.
+        logits = logits * head.softcap if logits.requires_grad else logits.mul_(head.softcap)
+    if head.scale != 1.0:
+        logits *= head.scale
+    return logits
 
 
 def is_integer(value: object) -> bool:

@@ -5,12 +5,15 @@ from torch import Tensor
 
 from .contract import Outputs, resolve_k
 from .head import Head
+from .temperature import Temperature, tempered
 
 
-def naive(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+def naive(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+) -> Outputs:
     k = resolve_k(k, head.vocab)
     logits = head.logits(hidden)  # [rows, vocab]
-    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    logprobs = tempered(logits, temperature).log_softmax(1, dtype=torch.float32)
     ids = token_ids.long()[:, None]  # [rows, 1]
     ranks = (logits >= logits.gather(1, ids)).sum(1)
     if k:

@@ -5,6 +5,7 @@ from torch import Tensor
 from .contract import Outputs, allocate_outputs, require_positive, resolve_k
 from .head import Head
 from .scoring import BLOCK_ELEMENTS, CHUNK_ROWS, score, spans, store
+from .temperature import Temperature, of_rows
 from .traits import Traits, declare
 
 
@@ -20,6 +21,7 @@ def row_capped(
     head: Head,
     token_ids: Tensor,
     k: int,
+    temperature: Temperature = 1.0,
     *,
     chunk_rows: int = CHUNK_ROWS,
     block_elements: int = BLOCK_ELEMENTS,
@@ -33,6 +35,8 @@ def row_capped(
         for block in spans(len(logits), max(1, block_elements // (k + 1))):
             rows = slice(chunk.start + block.start, chunk.start + block.stop)
             # Never bound to a name, so a block's results are freed before the next one's topk.
-            store(outputs, rows, score(logits[block], token_ids[rows], k))
+            store(
+                outputs, rows, score(logits[block], token_ids[rows], k, of_rows(temperature, rows))
+            )
         del logits
     return outputs

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .contract import Outputs
+from .temperature import Temperature, of_rows, temper_
 
 CHUNK_ROWS = 1024  # vLLM's chunk
 BLOCK_ELEMENTS = 2**26  # vLLM's cap on rows x (k + 1) in one topk
@@ -22,7 +23,13 @@ def spans(rows: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
 
 
-def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk) -> Outputs:
+def score(
+    logits: Tensor,
+    token_ids: Tensor,
+    k: int,
+    temperature: Temperature = 1.0,
+    select: Select = torch.topk,
+) -> Outputs:
     """Results for `logits` [rows, vocab]. The ids are still int64, as `topk` gives them."""
     rows, vocab = logits.shape
     ids = token_ids.long()[:, None]  # [rows, 1]
@@ -31,7 +38,9 @@ def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk
     ranks = logits.new_empty(rows, dtype=torch.int64)
     for part in spans(rows, max(1, SLICE_ELEMENTS // vocab)):
         maxima[part] = logits[part].amax(1, keepdim=True)
-        log_totals[part] = (logits[part] - maxima[part]).exp_().sum(1, keepdim=True).log_()
+        shifted = temper_(logits[part] - maxima[part], of_rows(temperature, part))
+        log_totals[part] = shifted.exp_().sum(1, keepdim=True).log_()
+        del shifted
         ranks[part] = (logits[part] >= values[part]).sum(1)
     if k:
         top_values, top_ids = select(logits, k)
@@ -40,7 +49,7 @@ def score(logits: Tensor, token_ids: Tensor, k: int, select: Select = torch.topk
         values = torch.cat([values, top_values], 1)
         del top_values
     # One after the other: adding them first would round the total away beside a large maximum.
-    return ids, values.float().sub_(maxima).sub_(log_totals), ranks
+    return ids, temper_(values.float().sub_(maxima), temperature).sub_(log_totals), ranks
 
 
 def store(outputs: Outputs, part: slice, results: Outputs) -> None:

@@ -13,7 +13,7 @@ from ..basics.units import parse_count, parse_positive
 from ..variants.contract import check_shapes, check_tokens
 from ..variants.head import Head
 from .cases import Case
-from .inputs import Inputs, page_aligned
+from .inputs import Inputs, head_of, page_aligned
 
 _REQUIRED = ("hidden", "weight", "token_ids")
 MODEL_LOGPROBS = "model_logprobs"
@@ -61,7 +61,7 @@ def load_capture(case: Case, device: str) -> Inputs:
         return page_aligned(tensor.shape, kind).copy_(tensor).to(device)
 
     bias = own(tensors["bias"]) if case.bias else None
-    head = Head(own(tensors["weight"]), bias, case.vocab, case.softcap, case.scale)
+    head = head_of(case, own(tensors["weight"]), bias)
     hidden = own(tensors["hidden"].reshape(-1, case.hidden)[: case.rows])
     token_ids = own(tensors["token_ids"].reshape(-1)[: case.rows], torch.int64)
     stored = (
@@ -69,9 +69,8 @@ def load_capture(case: Case, device: str) -> Inputs:
         float(metadata.get("softcap", 0)),
         float(metadata.get("scale", 1)),
     )
-    known = (
-        tensors.get(MODEL_LOGPROBS) if stored == (dtype, case.softcap or 0, case.scale) else None
-    )
+    is_as_stored = stored == (dtype, case.softcap or 0, case.scale) and not case.logits_dtype
+    known = tensors.get(MODEL_LOGPROBS) if is_as_stored else None
     return Inputs(hidden, head, token_ids, None if known is None else known[: case.rows].to(device))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .. import variants
 from ..basics.units import parse_choice
+from .cases import Case
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Contract:
     arguments: dict[str, tuple[str, ...]]  # a variant's, for each value of its `takes`
     outputs: tuple[str, ...]
     built_in: variants.Family
+    passes: str  # that a call makes
+    leaves_out: str = ""  # of a step's memory
 
     def parse_takes(self, value: object) -> str:
         return parse_choice("input", value, tuple(self.arguments))
@@ -32,6 +35,30 @@ PROMPT = Contract(
     {"hidden": ("hidden", "head", "token_ids", "k"), "logits": ("logits", "token_ids", "k")},
     ("ids", "logprobs", "ranks"),
     variants.PROMPT,
+    "forward",
+)
+TRAINING = Contract(
+    "training",
+    {
+        "hidden": ("hidden", "head", "token_ids", "temperature", "entropy"),
+        "logits": ("logits", "token_ids", "temperature", "entropy"),
+    },
+    ("logprobs", "entropy"),
+    variants.TRAINING,
+    "forward and backward",
+    "the weights, the model's activations, other layers' gradients and optimizer state",
 )
 
-CONTRACTS = {contract.name: contract for contract in (PROMPT,)}
+CONTRACTS = {contract.name: contract for contract in (PROMPT, TRAINING)}
+
+
+def parse_operation(value: object) -> str:
+    return parse_choice("operation", value, tuple(CONTRACTS))
+
+
+def mismatch(outputs: tuple[str, ...], case: Case) -> str:
+    """Why a variant with these outputs cannot do a case's work, if it cannot."""
+    if not case.training or not outputs:
+        return ""
+    wanted = "entropy" if case.training.entropy else "logprobs"
+    return "" if wanted in outputs else f"the case asks for {wanted}, which it does not give"

@@ -28,6 +28,18 @@ class Inputs:
     def part(self, rows: slice) -> "Inputs":
         return Inputs(self.hidden[rows].clone(), self.head, self.token_ids[rows].clone())
 
+    def sharpened(self) -> "Inputs":
+        """Generated inputs whose first rows' logits have deviations of at least 48, 24, 12 and 6.
+
+        Their scored tokens are unlikely. The factors are powers of two, so exact values stay exact.
+        """
+        hidden, head = self.hidden.detach().clone(), self.head
+        deviation = math.sqrt(hidden.shape[1]) / 8 * max(head.scale, 1 / 16)
+        for number, row in enumerate(hidden[:SHARP_ROWS]):
+            sign = -1 if row.double() @ head.weight[self.token_ids[number]].double() > 0 else 1
+            row *= sign * 2 ** max(0, math.ceil(math.log2(48 / deviation)) - number)
+        return Inputs(hidden, head, self.token_ids)
+
     def tensors(self) -> dict[str, Tensor]:
         named = {"hidden": self.hidden, "token_ids": self.token_ids, "weight": self.head.weight}
         return named if self.head.bias is None else named | {"bias": self.head.bias}
@@ -43,14 +55,19 @@ def page_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def head_key(case: Case) -> Case:
     """Equal for cases that have the same head."""
-    return dataclasses.replace(case, rows=1, k=0)
+    return dataclasses.replace(case, rows=1, k=0, training=None)
 
 
 def generate_head(case: Case, device: str) -> Head:
     padded = case.vocab + case.padding
     weight = _draw(case, _WEIGHT, (padded, case.hidden), 128, device)
     bias = _draw(case, _BIAS, (padded,), 16, device) if case.bias else None
-    return Head(weight, bias, case.vocab, case.softcap, case.scale)
+    return head_of(case, weight, bias)
+
+
+def head_of(case: Case, weight: Tensor, bias: Tensor | None) -> Head:
+    wide = torch.float32 if case.logits_dtype else None
+    return Head(weight, bias, case.vocab, case.softcap, case.scale, wide)
 
 
 def generate_inputs(case: Case, device: str, head: Head | None = None) -> Inputs:
@@ -64,25 +81,12 @@ def generate_inputs(case: Case, device: str, head: Head | None = None) -> Inputs
     return Inputs(hidden, head or generate_head(case, device), token_ids)
 
 
-def sharpened(inputs: Inputs) -> Inputs:
-    """Generated inputs whose first rows' logits have deviations of at least 48, 24, 12 and 6.
-
-    Their scored tokens are unlikely. The factors are powers of two, so exact values stay exact.
-    """
-    hidden, head = inputs.hidden.clone(), inputs.head
-    deviation = math.sqrt(hidden.shape[1]) / 8 * max(head.scale, 1 / 16)
-    for number, row in enumerate(hidden[:SHARP_ROWS]):
-        sign = -1 if row.double() @ head.weight[inputs.token_ids[number]].double() > 0 else 1
-        row *= sign * 2 ** max(0, math.ceil(math.log2(48 / deviation)) - number)
-    return Inputs(hidden, inputs.head, inputs.token_ids)
-
-
 def _draw(case: Case, stream: int, shape: tuple[int, ...], divisor: int, device: str) -> Tensor:
     """`round(randn * 16).clamp(-64, 64) / divisor`, not rounded if the case's values are "full".
 
     Products of such values are multiples of 1/2048, so their sums are exact in float32.
     """
-    dtype = getattr(torch, case.dtype)
+    dtype = getattr(torch, (stream == _HIDDEN and case.hidden_dtype) or case.dtype)
     if device == "meta":
         return torch.empty(shape, dtype=dtype, device=device)
     tensor = page_aligned(shape, dtype)

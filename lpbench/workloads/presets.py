@@ -23,6 +23,7 @@ PRESETS = {
     "llama-3.1-8b": HeadShape(128_256, 4_096),
     "deepseek-v3": HeadShape(129_280, 7_168),
     "qwen2.5-1.5b": HeadShape(151_936, 1_536),
+    "qwen2.5-7b": HeadShape(152_064, 3_584),
     "qwen3-8b": HeadShape(151_936, 4_096),
     "gpt-oss": HeadShape(201_088, 2_880),
     "qwen3.5-9b": HeadShape(248_320, 4_096),

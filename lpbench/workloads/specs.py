@@ -1,7 +1,7 @@
 """A variant as a suite names it, with what it declares."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from ..basics.devices import Device
 from .contracts import CONTRACTS, PROMPT, Contract
@@ -37,6 +37,12 @@ class VariantSpec:
     requires: tuple[str, ...] = ()  # modules without which it is skipped
     limits: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def plain(cls, name: str, function: str, operation: str, options: dict[str, Any]) -> Self:
+        """Of a variant that declares nothing."""
+        outputs = CONTRACTS[operation].outputs
+        return cls(name, function, operation=operation, options=options, outputs=outputs)
+
     @property
     def contract(self) -> Contract:
         return CONTRACTS[self.operation]
@@ -57,7 +63,7 @@ class VariantSpec:
     @property
     def declared(self) -> dict[str, Any]:
         """The declarations that differ from the plain contract, as a run file holds them."""
-        plain = VariantSpec("", "", outputs=self.contract.outputs)
+        plain = self.plain("", "", self.operation, {})
         values = {name: getattr(self, name) for name in _DECLARATIONS}
         return {
             name: list(map(str, value)) if isinstance(value, tuple) else value

@@ -11,6 +11,7 @@ from lpbench.engine.bench.schedule import choose_devices
 from lpbench.measuring.protocol import Hardware, Imported
 from lpbench.measuring.worker.hardware import cuda, survey
 from lpbench.measuring.worker.meters.memory import Meter
+from lpbench.operations.calling import Call
 from tests.support import lpbench, suite_text, variant_source, write
 
 
@@ -87,7 +88,13 @@ def test_what_stays_on_a_card_is_kept_or_leaked(scripted, left, kept, leaked):
             stats[f"{kind}_bytes.all.peak"] = stats[f"{kind}_bytes.all.current"] + 4096
         stats["requested_bytes.all.current"] += next(left, 0)
 
-    meter = Meter(Device("cuda:0"), lambda: call, id, lambda f, meter: meter(f), __file__.__eq__)
+    meter = Meter(
+        Device("cuda:0"),
+        lambda: Call(call, {}, {}, 1),
+        id,
+        lambda f, meter: meter(f),
+        __file__.__eq__,
+    )
     found, _ = meter.measure(Imported({}, 0, False))
     assert (found.peak_bytes, found.retained_bytes, found.leaked_bytes) == (4096, kept, leaked)
 

@@ -52,7 +52,7 @@ def test_variants_are_multiples_of_the_fastest_floor_of_their_shape():
         measured(f"floor{ms}", "x-k0-y", ms=ms, k=0, declared={"outputs": []}) for ms in (8, 5)
     ]
     rows = report_of(
-        [], [*floors, measured("mine", "x-k3-y", ms=6), measured("mine", "z-k3-y")]
+        [], [*floors, measured("mine", "x-k3-y", ms=6), measured("mine", "z-k3-y", rows=777)]
     ).rows
     assert [row.floor_multiple for row in rows] == [pytest.approx(1.6), 1, pytest.approx(1.2), None]
 

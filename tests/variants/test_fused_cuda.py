@@ -26,11 +26,19 @@ def test_the_kernels_pass_every_edge_case_in_the_interpreter(monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_training_kernels_pass_the_small_edge_cases_in_the_interpreter():
+    pytest.importorskip("triton")
+    script = Path(__file__).with_name("interpreted_training.py")
+    done = finish(python(script, env={"TRITON_INTERPRET": "1"}))
+    assert done.code == 0 and len(done.out.splitlines()) > 120, (done.out[-100:], done.err)
+
+
+@pytest.mark.slow
 def test_the_kernels_do_the_work_that_they_declare():
     pytest.importorskip("triton")
     done = finish(python(Path(__file__).with_name("counted.py"), env={"TRITON_INTERPRET": "1"}))
     cases = list(map(json.loads, done.out.splitlines()))
-    assert len(cases) == 3, done.err
+    assert len(cases) == 6, done.err
     for counted, declared in cases:
         assert counted == declared and len(counted) == 4
 
@@ -57,15 +65,16 @@ def test_the_kernels_compile_within_shared_memory(capability, dtype, pointer, ro
         Head(weight, weight[:, 0], softcap=30.0),
         choose_tiling(rows, 151936, k, dtype.itemsize),
     )
-    fixed = launch.constants(head, tiling, interpreted=False)
+    fixed = launch.constants(head, tiling, widens=False)
     fixed |= {
         "BLOCK_TOKENS": tiling.block_tokens,
         "SLOTS": tiling.slots,
+        "TEMPERED": k > 0,
         "hidden_step": 1,
         "weight_step": 1,
     }
     types = dict.fromkeys(("hidden", "weight", "bias"), pointer) | {"counts": "*i32"}
-    types |= dict.fromkeys(("scored", "maxima", "totals"), "*fp32")
+    types |= dict.fromkeys(("scored", "inverses", "maxima", "totals"), "*fp32")
     types |= {"ids": "*i64", "candidates": "*i64", "softcap": "fp32", "scale": "fp32"}
     for kernel in (kernels.score_tokens, kernels.scan_vocabulary):
         names = kernel.arg_names
@@ -77,6 +86,27 @@ def test_the_kernels_compile_within_shared_memory(capability, dtype, pointer, ro
         built = triton.compile(source, GPUTarget("cuda", capability, 32), launch.OPTIONS)
         assert built.asm["cubin"]
         assert 0 < built.metadata.shared <= SHARED_BYTES[capability]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "pointer"), [(80, "*fp16"), (90, "*bf16"), (100, "*fp32")])
+def test_the_training_kernels_compile(capability, pointer):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from lpbench.variants.cuda.launch import OPTIONS
+    from lpbench.variants.cuda.training import by_kernel, kernels
+
+    fixed = {"KIND": ("*fp32", "*fp16", "*bf16").index(pointer), "BLOCK": by_kernel.BLOCK_TOKENS}
+    fixed |= {"HAS_BIAS": True, "HAS_SOFTCAP": True, "CHOSEN": 40, "WEIGHS": True}
+    types = dict.fromkeys(("products", "out", "bias"), pointer) | dict.fromkeys(fixed, "constexpr")
+    types |= dict.fromkeys(("products_step", "out_step", "bias_step", "first", "count"), "i32")
+    types |= {"tokens": "*i64", "anchors": "*i64", "softcap": "fp32", "scale": "fp32"}
+    for kernel in (kernels.fold, kernels.differentiate):
+        signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+        source = ASTSource(kernel, signature, {n: fixed[n] for n in signature if n in fixed})
+        assert triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS).asm["cubin"]
 
 
 @pytest.mark.parametrize("name", ["blocked topk", "blocked sort"])

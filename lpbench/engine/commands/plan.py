@@ -39,7 +39,7 @@ def _fastest(crew: Crew, case: Case, device: Device, plans: list[Plan], observer
     specs, tasks = {}, []
     for plan in plans:
         name = " ".join([plan.variant, *(f"{key}={value}" for key, value in plan.options.items())])
-        specs[name] = VariantSpec(name, plan.variant, options=plan.options)
+        specs[name] = VariantSpec.plain(name, plan.variant, case.operation, plan.options)
         tasks.append(Task(**case.subject_fields(name, device), case=case, limits={}))
     side = Side(crew.launcher, crew.setup, specs, Record(observer))
     inspect_all(tasks, [side], True, observer, lambda: None)

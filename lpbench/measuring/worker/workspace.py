@@ -18,7 +18,7 @@ from ...operations.verifying import Runner, Trial, call_plainly
 from ...predicting.as_on_cuda.importing import beside_a_card
 from ...predicting.refusals import Unpredictable
 from ...workloads.cases import Case
-from ...workloads.inputs import SHARP_ROWS, Inputs, head_key, sharpened
+from ...workloads.inputs import SHARP_ROWS, Inputs, head_key
 from ...workloads.specs import VariantSpec
 from ..protocol import Fault, Job, Setup
 from .code.loading import Loader
@@ -132,7 +132,7 @@ class Workspace:
         """For the rows that `sharpened` changes."""
         held, key = self._hold(job), (job.variant.exact, "sharp")
         if key not in held.oracles:
-            operation, inputs = operation_named(job.variant.operation), sharpened(held.inputs)
+            operation, inputs = operation_named(job.variant.operation), held.inputs.sharpened()
             held.oracles[key] = operation.oracle(
                 inputs.part(slice(SHARP_ROWS)), job.variant.exact, ORACLE_BYTES
             )

@@ -1,7 +1,6 @@
 """Tensors that say they are on a card, and operators that behave as they do there."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..backward import BACKWARD, nodes_behind, roots_in, run_under
 from . import runtime
 from .autocast import Autocast
 
 _SOFTMAXES = {"softmax": torch._softmax, "log_softmax": torch._log_softmax}
-_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _ON_A_CARD = {"is_cuda": True, "device": torch.device("cuda", 0), "get_device": 0}
 _ASKED = {*_ON_A_CARD, "type", "requires_grad", "grad_fn"}
 
@@ -42,7 +41,7 @@ class AsOnCuda(TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in ("retain_grad", "register_hook") and not args[0].requires_grad:
             raise NeedsGradients
-        if func in _BACKWARD:
+        if func in BACKWARD:
             return self._backward(func, args, kwargs)
         if "device" in kwargs:
             kwargs["device"] = _meta_for_cuda(kwargs["device"])
@@ -62,25 +61,12 @@ class AsOnCuda(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _backward(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A mode is off inside what it intercepts, and users' own backward code needs it too."""
-        roots = args[0] if args else None
-        roots = roots if isinstance(roots, list | tuple) else [roots]
+        roots = roots_in(args)
         if not any(getattr(each, "requires_grad", True) for each in roots):
             raise NeedsGradients
-        for leaf in _leaves(roots):
+        for leaf in (node.variable for node in nodes_behind(roots) if hasattr(node, "variable")):
             self._gradients.setdefault(leaf, leaf.grad is not None)
-        autograd: Any = torch.autograd
-        engine = autograd._engine_run_backward
-
-        def run_backward(*arguments: Any, **keywords: Any) -> Any:
-            with self:
-                return engine(*arguments, **keywords)
-
-        autograd._engine_run_backward = run_backward
-        try:
-            return func(*args, **kwargs)
-        finally:
-            autograd._engine_run_backward = engine
+        return run_under(self, func, args, kwargs)
 
     def _attribute(self, getter: Any, tensor: Tensor) -> Any:
         name, value = getattr(getattr(getter, "__self__", getter), "__name__", ""), getter(tensor)
@@ -97,16 +83,6 @@ class AsOnCuda(TorchFunctionMode):
         if name != "is_cuda" and not runtime.is_told(caller):
             return value
         return value.replace("meta", "cuda") if name == "type" else _ON_A_CARD[name]
-
-
-def _leaves(roots: Any) -> Iterator[Tensor]:
-    pending, seen = [getattr(each, "grad_fn", None) for each in roots], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 def _meta_for_cuda(value: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import torch
 
 from ...basics.cards import Card
+from ..backward import line_in
 from ..refusals import NEEDS_CARD, Unpredictable
-from ..source_lines import current_line, is_variants
+from ..source_lines import is_variants, running_frames
 from .answers import forget_answers
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -147,5 +148,7 @@ def _in_thread(real: Callable[..., Any], pretended: Callable[[], Any]) -> Callab
 
 
 def _refuse(what: str) -> NoReturn:
-    _local.refusals.append(refusal := Unpredictable(current_line(), NEEDS_CARD.format(what)))
+    _local.refusals.append(
+        refusal := Unpredictable(line_in(running_frames()), NEEDS_CARD.format(what))
+    )
     raise refusal

@@ -19,14 +19,15 @@ from .palette import Look
 AXES = {"k": "k (top tokens)", "rows": "rows (tokens scored)", "vocab": "vocab (tokens)"}
 MOST_SLICES = 3  # for each axis
 MOST_FRONTIERS = 6
-_SHAPE = ["device", "dtype", "extras", "vocab", "hidden", "rows", "k"]
+_SHAPE = ["device", "training", "dtype", "extras", "vocab", "hidden", "rows", "k"]
 
 
 def run_frame(run: Run) -> pd.DataFrame:
     frame = to_frame([run])
-    shape = r"^(.*)vocab\d+-hidden\d+-rows\d+-k\w+-b?float\d+(.*)$"
+    shape = r"^(.*)vocab\d+-hidden\d+-rows\d+-(?:k\w+|training)-b?float\d+(.*)$"
     around = frame["case_id"].astype(str).str.extract(shape).fillna("")
     frame["extras"] = (around[0] + around[1]).str.strip("-")  # a source, a bias, a soft cap ...
+    frame["training"] = [each.is_training for each in run.measurements]
     frame["top"] = frame["k"].where(frame["k"] != ALL, frame["vocab"])
     for name, gauge in GAUGES.items():
         frame[name] = pd.Series(map(gauge.value, run.measurements), dtype=float)
@@ -59,18 +60,20 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
 
 
 def frontiers(frame: pd.DataFrame, looks: dict[str, Look]) -> list[Plot]:
-    """For the largest case of each k."""
+    """For the largest case of each k, or in training of each setting."""
     usable = (frame["status"] == "ok") & (frame["output_bytes"].fillna(1) > 0)
     whole = frame[usable].dropna(subset=[LATENCY.name, MEMORY.name])
     cases = whole.sort_values(["vocab", "rows"], ascending=False, kind="stable")
-    cases = cases.drop_duplicates(["device", "k"]).sort_values("top")
+    cases = cases.assign(setting=cases["extras"].where(cases["training"], ""))
+    cases = cases.drop_duplicates(["device", "k", "setting"]).sort_values("top", kind="stable")
     plots = []
     for index in spread(len(cases), MOST_FRONTIERS) if len(cases) else ():
         case = cases.iloc[index]
         part = whole[(whole["case_id"] == case["case_id"]) & (whole["device"] == case["device"])]
         svg = draw(partial(_paint_frontier, part, looks))
         subtitle = _describe({name: case[name] for name in _SHAPE if name != "k"})
-        plots.append(Plot(f"k = {format_k(case['k'])}", subtitle, svg, _variants(part)))
+        title = "Forward and backward" if case["training"] else f"k = {format_k(case['k'])}"
+        plots.append(Plot(title, subtitle, svg, _variants(part)))
     return plots
 
 
@@ -129,7 +132,9 @@ def _describe(settings: dict[Any, Any]) -> str:
     shape = [
         f"{name} {settings[name]:,}" for name in ("vocab", "hidden", "rows") if name in settings
     ]
-    shape += [f"k {format_k(settings['k'])}"] if "k" in settings else []
+    shape += (
+        [f"k {format_k(settings['k'])}"] if "k" in settings and not settings["training"] else []
+    )
     return ", ".join(
         filter(None, [*shape, settings["dtype"], settings["extras"], settings["device"]])
     )

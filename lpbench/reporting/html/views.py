@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ...basics.files import text_digest
-from ...basics.units import ALL
+from ...basics.units import ALL, format_k
 from ...metrics.latency import LATENCY
 from ...runs.parts import Subject
 from ...runs.schema import Measurement
@@ -21,7 +21,7 @@ class Winners:
 
 @dataclass(frozen=True)
 class BestMap:
-    ks: list[int]
+    titles: dict[int, str]  # of the columns, by k
     lines: dict[str, dict[int, Winners]]  # by a case's name less its k
 
 
@@ -47,7 +47,9 @@ def best_map(report: Report) -> BestMap:
             min(metered, key=lambda each: each.peak_bytes or 0, default=None),
         )
     ks = sorted({k for line in lines.values() for k in line}, key=lambda k: (k == ALL, k))
-    return BestMap(ks, dict(lines))
+    is_training = all(each.is_training for each in report.run.measurements)
+    titles = {k: "Forward and backward" if is_training else f"k = {format_k(k)}" for k in ks}
+    return BestMap(titles, dict(lines))
 
 
 def timeline_top(row: Row) -> int:

@@ -1,4 +1,4 @@
-"""Vector functions: reading and rounding in the head's dtype, exp and tanh."""
+"""Vector functions: reading, rounding and writing in the head's dtype, exp and tanh."""
 
 import math
 
@@ -21,6 +21,12 @@ from .vectors import (
     splat,
     where_less,
     with_sign,
+    write_bfloat16,
+    write_float16,
+    write_float32,
+    write_one_bfloat16,
+    write_one_float16,
+    write_one_float32,
 )
 
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
@@ -70,6 +76,27 @@ def rounded(x: Vector, kind: int) -> Vector:
     shift = where_less(size, smallest, smallest, binade(x)) * splat(2.0**13)
     largest = splat(65520.0 - 2.0**-8)  # the last float32 that does not round to infinity
     return with_sign(where_less(largest, size, splat(math.inf), (size + shift) - shift), x)
+
+
+@helper
+def write(address: int, kind: int, x: Vector) -> None:
+    if kind == FLOAT32:
+        write_float32(address, x)
+    elif kind == FLOAT16:
+        write_float16(address, rounded(x, kind))
+    else:
+        write_bfloat16(address, rounded(x, kind))
+
+
+@helper
+def write_one(address: int, kind: int, value: float) -> None:
+    x = rounded(splat(value), kind)
+    if kind == FLOAT32:
+        write_one_float32(address, x)
+    elif kind == FLOAT16:
+        write_one_float16(address, x)
+    else:
+        write_one_bfloat16(address, x)
 
 
 @helper

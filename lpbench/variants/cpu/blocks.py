@@ -10,19 +10,24 @@ from torch import Tensor
 from ..contract import Outputs
 from ..head import Head
 from ..scoring import spans
+from ..temperature import Temperature
 from . import kernels
 from .buffers import PRODUCT_TOKENS, Buffers
+from .describing import ABSENT, layer_of, matrix_of
 from .dots import DOT_ROWS
 from .huge_pages import ask_for_huge_pages
-from .layout import BFLOAT16, FLOAT16, FLOAT32, Block, Layer, Matrix, Selection, Share
+from .layout import Block, Selection, Share
 from .native_half import use_one_thread
-
-_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-_ABSENT = Matrix(0, 0, 0, FLOAT32)
 
 
 def score_blocks(
-    hidden: Tensor, head: Head, token_ids: Tensor, k: int, buffers: Buffers, outputs: Outputs
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    k: int,
+    temperature: Temperature,
+    buffers: Buffers,
+    outputs: Outputs,
 ) -> None:
     for output in outputs:
         ask_for_huge_pages(output)
@@ -32,13 +37,9 @@ def score_blocks(
         ids, logprobs, ranks = (output.numpy() for output in outputs)
         for part in spans(len(hidden), buffers.rows):
             ids[part, 0] = token_ids.numpy()[part]
+            own = temperature.numpy()[part] if isinstance(temperature, Tensor) else temperature
+            buffers.inverse.numpy()[: part.stop - part.start] = 1 / own
             scorer.score(hidden[part], ids[part], logprobs[part], ranks[part])
-
-
-def _matrix(tensor: Tensor) -> Matrix:
-    size = tensor.element_size()
-    steps = tensor.stride(0) * size, tensor.stride(-1) * size
-    return Matrix(tensor.data_ptr(), *steps, _KINDS[tensor.dtype])
 
 
 class _Scorer:
@@ -47,17 +48,10 @@ class _Scorer:
     def __init__(self, head: Head, k: int, buffers: Buffers, pool: ThreadPoolExecutor) -> None:
         self.head, self.k, self.buffers, self.pool = head, k, buffers, pool
         self.by_torch = buffers.products.numel() > 0
-        bias = _ABSENT if head.bias is None else _matrix(head.bias)
-        self.layer = Layer(
-            _matrix(head.weight),
-            bias,
-            head.weight.shape[1],
-            float(head.softcap or 0),
-            float(head.scale),
-        )
+        self.layer = layer_of(head)
         # Lanes and tokens past the end are computed and ignored. Left as they were allocated,
         # they could hold denormals, which are slow.
-        for buffer in (buffers.staging, buffers.tile, buffers.scored):
+        for buffer in (buffers.staging, buffers.tile, buffers.scored, buffers.inverse):
             buffer.numpy().fill(0)
         capacity = buffers.candidates.shape[1] // buffers.threads
         per_thread = [getattr(buffers, name).numpy() for name in Share._fields[:-1]]
@@ -73,11 +67,11 @@ class _Scorer:
     ) -> None:
         buffers, rows = self.buffers, len(hidden)
         by_dot = rows <= DOT_ROWS and self.head.weight.stride(1) == 1
-        block = Block(
-            rows, by_dot, buffers.hidden.numpy(), buffers.tokens.numpy(), buffers.scored.numpy()
+        block = Block._make(
+            [rows, by_dot, *(getattr(buffers, name).numpy() for name in Block._fields[2:])]
         )
         block.tokens[:rows] = ids[:, 0]
-        kernels.prepare(self.layer, _matrix(hidden), block, self.shares[0])
+        kernels.prepare(self.layer, matrix_of(hidden), block, self.shares[0])
         # At k = vocab the logits wait in the output that they will be sorted into.
         in_place = self.k == self.head.vocab
         dense = logprobs if in_place else buffers.dense.numpy()
@@ -86,11 +80,12 @@ class _Scorer:
         ranks[:] = buffers.ranks.numpy()[:, :rows].sum(0)
         normaliser = self._merge_normalisers(rows)
         with np.errstate(all="ignore"):
-            logprobs[:, 0] = (block.scored[:rows] - normaliser[:, 0]) - normaliser[:, 1]
+            maximum, inverse, log_total = normaliser.T
+            logprobs[:, 0] = (block.scored[:rows] - maximum) * inverse - log_total
 
         def sort(thread: int) -> None:
             part = slice(*self._part(rows, thread))
-            kind, scratch = self.layer.weight.kind, buffers.sort_scratch.numpy()[thread]
+            kind, scratch = self.layer.rounding, buffers.sort_scratch.numpy()[thread]
             views = scratch, scratch.view(np.uint32), scratch.view(np.float32)
             results = normaliser[part], ids[part], logprobs[part]
             kernels.write_sorted(dense[part], int(in_place), kind, views, *results)
@@ -114,7 +109,7 @@ class _Scorer:
         start, stop = self._part(self.head.vocab, thread)
         keep = self.selection, dense, dense_start
         if not self.by_torch:
-            kernels.scan(self.layer, block, share, start, stop, _ABSENT, *keep)
+            kernels.scan(self.layer, block, share, start, stop, ABSENT, *keep)
             return
         use_one_thread()
         with torch.inference_mode():
@@ -123,16 +118,16 @@ class _Scorer:
                 products = self.buffers.products[thread, : (last - first) * block.rows]
                 products = products.view(last - first, block.rows)
                 torch.mm(self.head.weight[first:last], hidden.T, out=products)
-                kernels.scan(self.layer, block, share, first, last, _matrix(products), *keep)
+                kernels.scan(self.layer, block, share, first, last, matrix_of(products), *keep)
 
     def _merge_normalisers(self, rows: int) -> np.ndarray:
         normaliser = self.buffers.normaliser.numpy()[:rows]
         maxima = self.buffers.maximum.numpy()[:, :rows]
-        normaliser[:, 0] = maxima.max(0)
+        normaliser[:, 0], normaliser[:, 1] = maxima.max(0), self.buffers.inverse.numpy()[:rows]
         with np.errstate(all="ignore"):  # a row that holds NaN or +inf comes out as NaN
-            totals = self.buffers.total.numpy()[:, :rows] * np.exp(maxima - normaliser[:, 0])
-            normaliser[:, 1] = np.log(totals.sum(0))
-        normaliser[maxima.max(0) == kernels.LOWEST, 1] = np.nan  # and so does one of only -inf
+            shares = np.exp((maxima - normaliser[:, 0]) * normaliser[:, 1])
+            normaliser[:, 2] = np.log((self.buffers.total.numpy()[:, :rows] * shares).sum(0))
+        normaliser[maxima.max(0) == kernels.LOWEST, 2] = np.nan  # and so does one of only -inf
         return normaliser
 
     def _part(self, count: int, thread: int) -> tuple[int, int]:

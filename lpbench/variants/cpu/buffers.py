@@ -26,7 +26,8 @@ class Buffers:
     hidden: Tensor
     tokens: Tensor
     scored: Tensor
-    normaliser: Tensor  # [row, (maximum, log of the total)]
+    inverse: Tensor
+    normaliser: Tensor  # [row, (maximum, inverse temperature, log of the total)]
     staging: Tensor
     tile: Tensor
     maximum: Tensor
@@ -64,7 +65,8 @@ def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool) -> Buffers:
         hidden=new(f32, lanes * (width + width % 2)),
         tokens=new(i64, lanes),
         scored=new(f32, lanes),
-        normaliser=new(f64, rows, 2),
+        inverse=new(f32, lanes),
+        normaliser=new(f64, rows, 3),
         staging=new(f32, threads, TILE_TOKENS * DEPTH),
         tile=new(f32, threads, TILE_TOKENS * lanes),
         maximum=new(f32, threads, lanes),

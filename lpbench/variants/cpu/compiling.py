@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # the infinities and NaN that they must carry.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _DIGEST = hashlib.sha256(__name__.encode() + _SOURCES).hexdigest()[:12]
 
 

@@ -3,20 +3,23 @@
 from torch import Tensor
 
 from ..contract import Outputs, allocate_outputs, check_tokens
-from ..head import Head
+from ..head import Head, dtype_of_logits
+from ..temperature import Temperature
 from .buffers import allocate_buffers
 from .native_half import torch_multiplies
 
 
-def fused_cpu(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+def fused_cpu(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+) -> Outputs:
     """On `meta` tensors it only allocates, which is how its CPU peak is predicted."""
     check_tokens(token_ids, head.vocab)
     rows = len(hidden)
     outputs = allocate_outputs(rows, k, hidden.device)
     if rows:
-        buffers = allocate_buffers(rows, head, k, torch_multiplies(hidden.dtype, rows))
+        buffers = allocate_buffers(rows, head, k, torch_multiplies(dtype_of_logits(head), rows))
         if not hidden.is_meta:
             from .blocks import score_blocks  # imports numba, which the other variants never need
 
-            score_blocks(hidden.detach(), head, token_ids, k, buffers, outputs)
+            score_blocks(hidden.detach(), head, token_ids, k, temperature, buffers, outputs)
     return outputs

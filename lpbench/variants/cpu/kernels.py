@@ -48,13 +48,14 @@ def _accumulate(logits: Floats, count: int, base: int, block: Block, share: Shar
         x = load(logits, at)
         maximum = where_less(maximum, x, x, maximum)
         ranks = ranks + at_least(x, scored)
-    total = splat(0.0)
+    total, inverse = splat(0.0), load(block.inverse, base)
     for at in range(0, count * LANES, LANES):
-        total = total + exp(load(logits, at) - maximum)
+        total = total + exp((load(logits, at) - maximum) * inverse)
     for i in range(LANES):
         row, highest = base + i, lane(maximum, i)
         if highest > share.maximum[row]:
-            share.total[row] *= math.exp(np.float64(share.maximum[row]) - highest)
+            fall = np.float64(share.maximum[row]) - highest
+            share.total[row] *= math.exp(fall * block.inverse[row])
             share.maximum[row] = highest
         share.total[row] += lane(total, i)
         share.ranks[row] += int(lane(ranks, i))
@@ -129,11 +130,12 @@ def scan(
 
 @helper
 def _unpack(
-    keys: Integers, maximum: float, log_total: float, ids: NDArray[np.int32], logprobs: Floats
+    keys: Integers, normaliser: NDArray[np.float64], ids: NDArray[np.int32], logprobs: Floats
 ) -> None:
+    maximum, inverse, log_total = normaliser[0], normaliser[1], normaliser[2]
     for i in range(len(ids)):
         ids[i] = keys[i] & 0xFFFFFFFF
-        logprobs[i] = (logit_of(keys[i]) - maximum) - log_total
+        logprobs[i] = (logit_of(keys[i]) - maximum) * inverse - log_total
 
 
 @kernel
@@ -154,7 +156,7 @@ def write_candidates(
     keys: Integers, normaliser: NDArray[np.float64], ids: NDArray[np.int32], logprobs: Floats
 ) -> None:
     for row in range(len(ids)):
-        _unpack(keys[row], normaliser[row, 0], normaliser[row, 1], ids[row, 1:], logprobs[row, 1:])
+        _unpack(keys[row], normaliser[row], ids[row, 1:], logprobs[row, 1:])
 
 
 @kernel
@@ -174,12 +176,12 @@ def write_sorted(
     keys, words, floats = scratch
     for row in range(len(ids)):
         logits, top_ids, top = dense[row, dense_start:], ids[row, 1:], logprobs[row, 1:]
-        maximum, log_total = normaliser[row, 0], normaliser[row, 1]
+        maximum, inverse, log_total = normaliser[row, 0], normaliser[row, 1], normaliser[row, 2]
         is_plain = kind == FLOAT32 and not math.isnan(log_total)
         if is_plain and coarse_sort(logits, maximum, words, floats):
             values = floats[len(logits) :]
             for i in range(len(top)):
                 top_ids[i] = words[i]
-                top[i] = (values[i] - maximum) - log_total
+                top[i] = (values[i] - maximum) * inverse - log_total
         else:
-            _unpack(keys[radix_sort(logits, kind, keys) :], maximum, log_total, top_ids, top)
+            _unpack(keys[radix_sort(logits, kind, keys) :], normaliser[row], top_ids, top)

@@ -36,6 +36,7 @@ class Layer(NamedTuple):
     width: int
     softcap: float  # 0 for none
     scale: float
+    rounding: int  # the logits' kind
 
 
 class Block(NamedTuple):
@@ -46,6 +47,7 @@ class Block(NamedTuple):
     hidden: Floats  # [panel, padded width, lane], or [row, width] when by_dot
     tokens: Integers
     scored: Floats  # the scored tokens' logits
+    inverse: Floats  # of the temperatures
 
 
 class Share(NamedTuple):

@@ -28,8 +28,13 @@ STRIP_PANELS = 2 if HAS_AVX512 else 1
 UNROLL = 2
 
 
-def _strip_product(panels: int) -> Any:
+def strip_product(
+    panels: int, token_step: int = DEPTH, step: int = 1, unroll: int = UNROLL, jump: int = UNROLL
+) -> Any:
     """`tile += staging @ hidden` for `STRIP_TOKENS` tokens and `panels` panels of rows.
+
+    In `staging`, tokens are `token_step` apart and a token's values `step`. Each run of `unroll`
+    values starts `jump` after the last. Gradients are this product with other things in the roles.
 
     Every sum takes the hidden values in one order, so a logit does not depend on the tiling.
     Meanwhile it prefetches from `ahead` on, `pace` bytes a step, so that the next tile's weights
@@ -55,20 +60,21 @@ def _strip_product(panels: int) -> Any:
         sums = {key: cgutils.alloca_once(b, FLOATS) for key in places}
         for total in sums.values():
             b.store(FLOATS(None), total)  # summing each stretch apart loses less to rounding
-        with cgutils.for_range(b, b.sdiv(depth, I64(UNROLL))) as loop:
+        with cgutils.for_range(b, b.sdiv(depth, I64(unroll))) as loop:
             wanted = b.add(ahead, b.mul(loop.index, pace))
             prefetch(b, wanted)
             if panels < STRIP_PANELS:  # alone in its block, it must fetch more than a line a step
                 prefetch(b, b.add(wanted, I64(64)))
-            for step in range(UNROLL):
-                column = b.add(b.mul(loop.index, I64(UNROLL)), I64(step))
+            run = b.gep(staging, [b.mul(loop.index, I64(jump))])
+            for turn in range(unroll):
+                column = b.add(b.mul(loop.index, I64(unroll)), I64(turn))
                 start = b.mul(column, I64(LANES))
                 rows = [
                     load(b, hidden, b.add(start, b.mul(panel_step, I64(panel))))
                     for panel in range(panels)
                 ]
                 for token in range(STRIP_TOKENS):
-                    weight = splat(b, b.load(b.gep(staging, [b.add(column, I64(token * DEPTH))])))
+                    weight = splat(b, b.load(b.gep(run, [I64(token * token_step + turn * step)])))
                     for panel in range(panels):
                         total = sums[panel, token]
                         b.store(multiply_add(b, weight, rows[panel], b.load(total)), total)
@@ -78,5 +84,5 @@ def _strip_product(panels: int) -> Any:
     return product
 
 
-wide_product = _strip_product(STRIP_PANELS)
-narrow_product = _strip_product(1)
+wide_product = strip_product(STRIP_PANELS)
+narrow_product = strip_product(1)

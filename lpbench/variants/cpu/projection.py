@@ -43,13 +43,20 @@ def pack_hidden(hidden: Matrix, width: int, block: Block) -> None:
 
 
 @helper
-def _by_panels(
-    layer: Layer, block: Block, share: Share, first: int, count: int, low: int, high: int
+def by_panels(
+    layer: Layer,
+    packed: Floats,
+    staging: Floats,
+    out: Floats,
+    first: int,
+    count: int,
+    low: int,
+    high: int,
 ) -> None:
     weight, depth = layer.weight, padded(layer.width)
     for panel in range(low, high):
         for token in range(count + -count % STRIP_TOKENS):
-            save(share.tile, panel * PANEL + token * LANES, splat(0.0))
+            save(out, panel * PANEL + token * LANES, splat(0.0))
     ahead = weight.address + (first + count) * weight.row_step
     groups = (high - low + STRIP_PANELS - 1) // STRIP_PANELS
     pace = (UNROLL * STRIP_TOKENS * item_bytes(weight.kind) + groups - 1) // groups
@@ -57,14 +64,14 @@ def _by_panels(
         columns = min(DEPTH, layer.width - column)
         steps = padded(columns)
         for token in range(count):
-            staged = share.staging[token * DEPTH :]
+            staged = staging[token * DEPTH :]
             staged[steps - 1] = 0
             widen(weight, first + token, column, columns, staged)
         for panel in range(low, high, STRIP_PANELS):
-            hidden = block.hidden[(panel * depth + column) * LANES :]
+            hidden = packed[(panel * depth + column) * LANES :]
             for token in range(0, count, STRIP_TOKENS):
-                tile = share.tile[panel * PANEL + token * LANES :]
-                staged = share.staging[token * DEPTH :]
+                tile = out[panel * PANEL + token * LANES :]
+                staged = staging[token * DEPTH :]
                 if panel + STRIP_PANELS <= high:
                     wide_product(tile, staged, hidden, depth * LANES, steps, ahead, pace)
                 else:
@@ -80,19 +87,19 @@ def multiply(
     if block.by_dot:
         by_dots(layer, block, share, first, count)
     else:
-        _by_panels(layer, block, share, first, count, low, high)
+        by_panels(layer, block.hidden, share.staging, share.tile, first, count, low, high)
 
 
 @helper
 def finish_logits(layer: Layer, logits: Floats, first: int, count: int) -> None:
     """Apply the head's other steps to one panel, rounding as `Head.logits` does."""
-    kind, bias = layer.weight.kind, layer.bias
+    kind, bias = layer.rounding, layer.bias
     if kind != FLOAT32:
         for at in range(0, count * LANES, LANES):
             save(logits, at, rounded(load(logits, at), kind))
     if bias.address:
         for token in range(count):
-            offset = read_one(bias.address + (first + token) * bias.row_step, kind)
+            offset = read_one(bias.address + (first + token) * bias.row_step, bias.kind)
             save(logits, token * LANES, rounded(load(logits, token * LANES) + offset, kind))
     if layer.softcap:
         cap = splat(layer.softcap)

@@ -221,6 +221,42 @@ read_float16, read_one_float16 = _readers(I16, _widen_float16)
 read_bfloat16, read_one_bfloat16 = _readers(I16, _widen_bfloat16)
 
 
+def _narrow_bfloat16(b: Builder, x: Value) -> Value:
+    return b.trunc(b.lshr(b.bitcast(x, INTS), _ints(16)), SHORTS)
+
+
+def _narrow_float16(b: Builder, x: Value) -> Value:
+    if _CONVERTS_HALF:
+        return b.bitcast(b.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), SHORTS)
+    bits = b.lshr(b.bitcast(b.fmul(magnitude(b, x), _floats(2.0**-112)), INTS), _ints(13))
+    sign = b.and_(b.lshr(b.bitcast(x, INTS), _ints(16)), _ints(0x8000))
+    return b.trunc(b.or_(b.and_(bits, _ints(0x7FFF)), sign), SHORTS)
+
+
+def _writers(narrow: Callable[[Builder, Value], Value]) -> tuple[Any, Any]:
+    """Primitives that write every lane at an address, and the first. They do not round."""
+
+    def write(b: Builder, address: Value, value: Value) -> None:
+        b.store(value, b.inttoptr(address, value.type.as_pointer()), align=1)
+
+    define = primitive(types.void(integer, vector))
+    return (
+        define(lambda b, address, x: write(b, address, narrow(b, x))),
+        define(lambda b, address, x: write(b, address, b.extract_element(narrow(b, x), I32(0)))),
+    )
+
+
+write_float32, write_one_float32 = _writers(lambda _, floats: floats)
+write_float16, write_one_float16 = _writers(_narrow_float16)
+write_bfloat16, write_one_bfloat16 = _writers(_narrow_bfloat16)
+
+
+@primitive(integer(integer))
+def claim(b: Builder, address: Value) -> Value:
+    """The next number of a counter that threads share."""
+    return b.atomic_rmw("add", b.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
+
+
 @primitive(types.void(integer))
 def prefetch(b: Builder, address: Value) -> None:
     """Start reading a line into L2. Any address is safe."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..contract import Outputs, allocate_outputs
 from ..head import Head
 from ..scoring import score, spans, store
+from ..temperature import Temperature, inverses, is_one, of_rows, temper_
 from . import keys
 from .tiling import KERNEL_K, LAUNCH_ROWS, choose_tiling
 from .work import declare_launch, kernel_work
@@ -27,30 +28,31 @@ def route(device_type: str, vocab: int, k: int) -> str:
     return "blocked sort" if k * SORT_SHARE > vocab else "blocked topk"
 
 
-def fused_cuda(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
-    return run_route(
-        route("meta" if hidden.is_meta else hidden.device.type, head.vocab, k),
-        hidden,
-        head,
-        token_ids,
-        k,
-    )
+def fused_cuda(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+) -> Outputs:
+    name = route("meta" if hidden.is_meta else hidden.device.type, head.vocab, k)
+    return run_route(name, hidden, head, token_ids, k, temperature)
 
 
-def run_route(name: str, hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+def run_route(
+    name: str, hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+) -> Outputs:
     outputs = allocate_outputs(len(hidden), k, hidden.device)
     if not len(hidden):
         return outputs
     if name == "triton":
         for part in spans(len(hidden), LAUNCH_ROWS):
-            store(outputs, part, _by_kernel(hidden[part], head, token_ids[part], k))
+            own = of_rows(temperature, part)
+            store(outputs, part, _by_kernel(hidden[part], head, token_ids[part], k, own))
         return outputs
     select = _by_sort if name == "blocked sort" else _by_keys
     for chunk in spans(len(hidden), max(1, CHUNK_ELEMENTS // head.vocab)):
         logits = head.logits(hidden[chunk])
         for block in spans(len(logits), max(1, BLOCK_ELEMENTS // head.vocab)):
             rows = slice(chunk.start + block.start, chunk.start + block.stop)
-            store(outputs, rows, score(logits[block], token_ids[rows], k, select))
+            own = of_rows(temperature, rows)
+            store(outputs, rows, score(logits[block], token_ids[rows], k, own, select))
         del logits
     return outputs
 
@@ -64,8 +66,13 @@ def _by_keys(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return keys.best(keys.pack(logits), k)
 
 
-def _by_kernel(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs:
+def _by_kernel(
+    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature
+) -> Outputs:
     rows = len(hidden)
+    if hidden.dtype != head.weight.dtype:  # the kernels then widen each tile of the weight
+        hidden = hidden.float()
+    inverse = None if is_one(temperature) else inverses(temperature, rows, hidden.device)
     tiling = choose_tiling(rows, head.vocab, k, hidden.element_size())
     ids = token_ids.long().contiguous()[:, None]
     values = hidden.new_empty(rows, 1, dtype=torch.float32)
@@ -74,15 +81,15 @@ def _by_kernel(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Outputs
     counts = torch.empty_like(maxima, dtype=torch.int32)
     candidates = hidden.new_empty(rows, max(1, tiling.splits * tiling.slots), dtype=torch.int64)
     if hidden.is_meta:  # a prediction needs the buffers and the work, not Triton
-        for work in kernel_work(rows, head, tiling):
+        for work in kernel_work(hidden, head, tiling, inverse is not None):
             declare_launch(hidden, work)
     else:
         from .launch import launch
 
-        launch(hidden, head, tiling, ids, values, maxima, totals, counts, candidates)
+        launch(hidden, head, tiling, ids, values, inverse, maxima, totals, counts, candidates)
     maximum = maxima.amax(1, keepdim=True)
-    log_total = (totals * (maxima - maximum).exp()).sum(1, keepdim=True).log()
+    log_total = (totals * temper_(maxima - maximum, temperature).exp()).sum(1, keepdim=True).log()
     if k:
         top_values, top_ids = keys.best(candidates, k)
         ids, values = torch.cat([ids, top_ids], 1), torch.cat([values, top_values], 1)
-    return ids, (values - maximum) - log_total, counts.sum(1)
+    return ids, temper_(values - maximum, temperature) - log_total, counts.sum(1)

@@ -11,7 +11,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)  # as a starting maximum, -inf les
 
 
 @triton.jit
-def _rounded(x, KIND: tl.constexpr):
+def rounded(x, KIND: tl.constexpr):
     if KIND == 1:
         x = x.to(tl.float16).to(tl.float32)
     if KIND == 2:  # on the bits, which the interpreter and every card do alike
@@ -34,6 +34,13 @@ def _tanh(x):
 
 
 @triton.jit
+def cap_and_scale(x, softcap, scale, KIND: tl.constexpr, HAS_SOFTCAP: tl.constexpr):
+    if HAS_SOFTCAP:
+        x = rounded(rounded(_tanh(rounded(x / softcap, KIND)), KIND) * softcap, KIND)
+    return rounded(x * scale, KIND)
+
+
+@triton.jit
 def _logits(
     hidden_rows, weight_rows, bias_values, hidden_step, weight_step, softcap, scale,
     WIDTH: tl.constexpr, KIND: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
@@ -49,12 +56,10 @@ def _logits(
         if WIDEN:
             h, w = h.to(tl.float32), w.to(tl.float32)
         x = tl.dot(h, w, x, input_precision="ieee")
-    x = _rounded(x, KIND)
+    x = rounded(x, KIND)
     if HAS_BIAS:
-        x = _rounded(x + tl.load(bias_values).to(tl.float32)[None, :], KIND)
-    if HAS_SOFTCAP:
-        x = _rounded(_rounded(_tanh(_rounded(x / softcap, KIND)), KIND) * softcap, KIND)
-    return _rounded(x * scale, KIND)
+        x = rounded(x + tl.load(bias_values).to(tl.float32)[None, :], KIND)
+    return cap_and_scale(x, softcap, scale, KIND, HAS_SOFTCAP)
 
 
 @triton.jit
@@ -97,15 +102,18 @@ def _keep_best(best, x, token, real):
 def scan_vocabulary(
     hidden, weight, bias, ids, scored, rows, vocab,
     hidden_row_step, hidden_step, weight_row_step, weight_step, bias_step, softcap, scale,
-    maxima, totals, counts, candidates, split_tiles,
+    inverses, maxima, totals, counts, candidates, split_tiles,
     WIDTH: tl.constexpr, KIND: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     WIDEN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, SLOTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, SLOTS: tl.constexpr, TEMPERED: tl.constexpr,
 ):  # fmt: skip
     """Maximum, sum of exponentials, rank and candidates, for a block of rows over one split."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     safe_row = tl.minimum(row, rows - 1)
     scored_token, scored_logit = tl.load(ids + safe_row), tl.load(scored + safe_row)
+    inverse = tl.full((BLOCK_ROWS,), 1, tl.float32)
+    if TEMPERED:
+        inverse = tl.load(inverses + safe_row)
     maximum = tl.full((BLOCK_ROWS,), LOWEST, tl.float32)
     total = tl.zeros((BLOCK_ROWS,), tl.float32)
     count = tl.zeros((BLOCK_ROWS,), tl.int32)
@@ -125,7 +133,8 @@ def scan_vocabulary(
         x = tl.where(token[None, :] == scored_token[:, None], scored_logit[:, None], x)
         x = tl.where(real, x, float("-inf"))
         highest = tl.maximum(maximum, tl.max(x, 1))
-        total = total * tl.exp(maximum - highest) + tl.sum(tl.exp(x - highest[:, None]), 1)
+        total *= tl.exp((maximum - highest) * inverse)
+        total += tl.sum(tl.exp((x - highest[:, None]) * inverse[:, None]), 1)
         maximum = highest
         count += tl.sum(((x >= scored_logit[:, None]) & real).to(tl.int32), 1)
         if SLOTS > 0:

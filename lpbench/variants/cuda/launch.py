@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..head import Head
+from ..head import Head, dtype_of_logits
 from . import kernels
 from .tiling import Tiling
 
@@ -15,21 +15,32 @@ _KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 OPTIONS = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": False}
 
 
-def constants(head: Head, tiling: Tiling, interpreted: bool) -> dict[str, Any]:
-    """The compile-time arguments that both kernels take."""
+def head_constants(head: Head) -> dict[str, Any]:
     return {
-        "WIDTH": head.weight.shape[1],
-        "KIND": _KINDS[head.weight.dtype],
+        "KIND": _KINDS[dtype_of_logits(head)],
         "HAS_BIAS": head.bias is not None,
         "HAS_SOFTCAP": head.softcap is not None,
-        "WIDEN": interpreted,  # the interpreter's half-precision dot is silently wrong
+    }
+
+
+def constants(head: Head, tiling: Tiling, widens: bool) -> dict[str, Any]:
+    """The compile-time arguments that both kernels take."""
+    return head_constants(head) | {
+        "WIDTH": head.weight.shape[1],
+        "WIDEN": widens,
         "BLOCK_ROWS": tiling.block_rows,
         "BLOCK_DEPTH": tiling.block_depth,
     }
 
 
 def launch(
-    hidden: Tensor, head: Head, tiling: Tiling, ids: Tensor, scored: Tensor, *partials: Tensor
+    hidden: Tensor,
+    head: Head,
+    tiling: Tiling,
+    ids: Tensor,
+    scored: Tensor,
+    inverse: Tensor | None,
+    *partials: Tensor,
 ) -> None:
     rows = len(hidden)
     bias = head.weight if head.bias is None else head.bias
@@ -38,16 +49,20 @@ def launch(
         *(*hidden.stride(), *head.weight.stride(), bias.stride(0)),
         *(float(head.softcap or 1), float(head.scale)),
     )
-    shared = constants(head, tiling, interpreted=not hidden.is_cuda) | OPTIONS
+    # The interpreter's half-precision dot is silently wrong.
+    widens = not hidden.is_cuda or hidden.dtype != head.weight.dtype
+    shared = constants(head, tiling, widens) | OPTIONS
     blocks = triton.cdiv(rows, tiling.block_rows)
     with torch.cuda.device_of(hidden):
         kernels.score_tokens[(blocks,)](*arguments, **shared)
         # Row blocks vary fastest, so programs that run together read the same weights from L2.
         kernels.scan_vocabulary[(blocks, tiling.splits)](
             *arguments,
+            scored if inverse is None else inverse,
             *partials,
             tiling.split_tiles,
             BLOCK_TOKENS=tiling.block_tokens,
             SLOTS=tiling.slots,
+            TEMPERED=inverse is not None,
             **shared,
         )

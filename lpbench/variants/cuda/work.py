@@ -24,11 +24,13 @@ class Declared:
     file: str = str(Path(__file__).with_name("kernels.py"))
 
 
-def kernel_work(rows: int, head: Head, tiling: Tiling) -> tuple[Declared, Declared]:
-    width, item = head.weight.shape[1], head.weight.element_size()
+def kernel_work(
+    hidden: Tensor, head: Head, tiling: Tiling, is_tempered: bool
+) -> tuple[Declared, Declared]:
+    (rows, width), item, row_bytes = hidden.shape, hidden.element_size(), 12 + 4 * is_tempered
     blocks, tiles = -(-rows // tiling.block_rows), -(-head.vocab // tiling.block_tokens)
     padded_rows, depth = blocks * tiling.block_rows, width + -width % tiling.block_depth
-    token_bytes = (width + (head.bias is not None)) * item
+    token_bytes = (width + (head.bias is not None)) * head.weight.element_size()
 
     def product(tokens: int) -> tuple[int, int]:
         """The FLOPs and the loads for all rows against that many tokens."""
@@ -43,8 +45,8 @@ def kernel_work(rows: int, head: Head, tiling: Tiling) -> tuple[Declared, Declar
     return scoring, Declared(
         "scan_vocabulary",
         tiles * flops,
-        tiles * loaded + 12 * padded_rows * tiling.splits,
-        rows * (width * item + 12) + head.vocab * token_bytes,
+        tiles * loaded + row_bytes * padded_rows * tiling.splits,
+        rows * (width * item + row_bytes) + head.vocab * token_bytes,
         rows * tiling.splits * (12 + 8 * tiling.slots),
         blocks * tiling.splits,
     )

@@ -12,18 +12,21 @@ from ...basics.errors import InputError
 from ...basics.records import read_by
 from ...basics.units import (
     parse_choice,
+    parse_chosen,
     parse_hidden,
     parse_k,
     parse_padding,
     parse_rows,
     parse_vocab,
 )
-from ..cases import Case, Source
+from ..cases import Case, Source, Training, parse_ignored, parse_temperature
+from ..contracts import TRAINING, Contract
 from ..presets import PRESETS, parse_preset
 from .policy import SomeLimits
 from .values import Dtype, Flag, Many, Natural, Positive, Text, once_each, path_in
 
 _GENERATED_ONLY = ("head", "vocab", "hidden", "bias", "padding", "seed", "values")
+_TRAINING_ONLY = ("frozen_head", "ignored", "chosen", "temperature", "entropy")
 _Values = Annotated[str, read_by(lambda x: parse_choice("kind of values", x, ("exact", "full")))]
 
 
@@ -35,6 +38,7 @@ class _Axes:
     vocab: Many[Annotated[int, read_by(parse_vocab)]] = ()
     hidden: Many[Annotated[int, read_by(parse_hidden)]] = ()
     dtype: Many[Dtype] = ()
+    logits_dtype: Many[Dtype] = ()
     bias: Many[Flag] = ()
     padding: Many[Annotated[int, read_by(parse_padding)]] = ()
     softcap: Many[Positive] = ()
@@ -43,6 +47,11 @@ class _Axes:
     values: Many[_Values] = ()
     rows: Many[Annotated[int, read_by(parse_rows)]] = ()
     k: Many[Annotated[int, read_by(parse_k)]] = ()
+    frozen_head: Many[Flag] = ()
+    ignored: Many[Annotated[float, read_by(parse_ignored)]] = ()
+    chosen: Many[Annotated[int, read_by(parse_chosen)]] = ()
+    temperature: Many[Annotated[float | str, read_by(parse_temperature)]] = ()
+    entropy: Many[Flag] = ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Grid:
     source: Source | None
     variants: tuple[str, ...]  # empty for all
     limits: dict[str, Any]
+    trains: bool
 
     @property
     def size(self) -> int:
@@ -71,6 +81,9 @@ class Grid:
             fields = dict(zip(self.axes, values, strict=True))
             if "head" in fields:
                 fields = vars(PRESETS[fields.pop("head")]) | fields
+            if self.trains:
+                how = {key: fields.pop(key) for key in _TRAINING_ONLY if key in fields}
+                fields |= {"k": 0, "training": Training(**how)}
             if whole is None:
                 yield Case(**fields)
             elif fields.get("rows", 0) > whole.rows:
@@ -79,20 +92,26 @@ class Grid:
                 yield dataclasses.replace(whole, **fields)
 
 
-def make_grid(table: GridTable, folder: Path) -> Grid:
-    source = _source(table, folder)
+def make_grid(table: GridTable, folder: Path, contract: Contract) -> Grid:
+    source, trains = _source(table, folder), contract is TRAINING
+    for key in ("k",) if trains else _TRAINING_ONLY:
+        if getattr(table, key):
+            step = "remove it" if trains else 'write operation = "training" at the top of the suite'
+            raise InputError(f"{key} is {'not' if trains else 'only'} for training; {step}")
     if source:
         _forbid(table, _GENERATED_ONLY, "the model or capture")
     elif table.head:
         _forbid(table, ("vocab", "hidden"), "head")
     elif not table.vocab or not table.hidden:
         raise InputError("give vocab and hidden, or head, or model and text, or capture")
-    _require(table, ("k",) if source else ("rows", "k"))
-    if not source:  # the smallest vocab with the largest k, before anything is expanded
+    _require(table, ("rows",) * (not source) + ("k",) * (not trains))
+    if (
+        not source and not trains
+    ):  # the smallest vocab with the largest k, before anything is expanded
         vocabs = table.vocab or [PRESETS[name].vocab for name in table.head]
         Case(vocab=min(vocabs), hidden=1, rows=1, k=max(table.k))
     axes = {key: once_each(getattr(table, key)) for key in vars(_Axes()) if getattr(table, key)}
-    return Grid(axes, source, once_each(table.variants), table.limits)
+    return Grid(axes, source, once_each(table.variants), table.limits, trains)
 
 
 def _source(table: GridTable, folder: Path) -> Source | None:

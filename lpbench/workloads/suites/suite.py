@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ...basics.cards import DEFAULT_CARD
 from ...basics.devices import Device
 from ...basics.errors import InputError, located, unknown
 from ...basics.files import read_text, text_digest
 from ...basics.nesting import parse_toml
-from ...basics.records import decode
+from ...basics.records import decode, read_by
 from ...runs.schema import Limits, Waiver
 from ..cases import Case, Source
-from ..contracts import PROMPT
+from ..contracts import CONTRACTS, PROMPT, parse_operation
 from ..specs import VariantSpec
 from .grids import Grid, GridTable, make_grid
 from .policy import DEFAULT_LIMITS, PREDICTED_LIMITS, SomeLimits, WaiverTable, tighter
@@ -32,12 +32,13 @@ BUNDLED = next((p for p in [_PACKAGE / "suites"] if p.is_dir()), _PACKAGE.parent
 
 @dataclass(frozen=True)
 class _SuiteTable:
+    operation: Annotated[str, read_by(parse_operation)] = PROMPT.name
     threads: Count | None = None
     devices: Devices = ()
     card: CardName = DEFAULT_CARD
     processes: Count = 5
     budget: Seconds | None = None
-    variants: dict[str, Any] = field(default_factory=lambda: {n: {} for n in PROMPT.built_in.names})
+    variants: dict[str, Any] | None = None
     grid: tuple[GridTable, ...] = ()
     limits: SomeLimits = field(default_factory=dict)
     waive: tuple[WaiverTable, ...] = ()
@@ -47,6 +48,7 @@ class _SuiteTable:
 class Suite:
     path: Path
     digest: str
+    operation: str
     variants: dict[str, VariantSpec]
     grids: tuple[Grid, ...]
     threads: int | None  # torch's default if None
@@ -107,22 +109,25 @@ def read_suite(path: Path, folder: Path | None = None) -> Suite:
 
 
 def _make_suite(path: Path, text: str, table: _SuiteTable, folder: Path) -> Suite:
+    contract = CONTRACTS[table.operation]
     if not table.grid:
-        raise InputError("has no [[grid]]; add one with vocab, hidden, rows and k")
-    if not table.variants:
+        keys = "vocab, hidden, rows and k" if contract is PROMPT else "vocab, hidden and rows"
+        raise InputError(f"has no [[grid]]; add one with {keys}")
+    if table.variants == {}:
         raise InputError(
             "variants: the table is empty; list some, or remove it to run the built-in ones"
         )
     variants, grids = {}, []
-    for name, entry in table.variants.items():
+    for name, entry in (table.variants or {each: {} for each in contract.built_in.names}).items():
         with located(f"variants: {name!r}"):
-            variants[name] = parse_variant(name, entry, folder)
+            variants[name] = parse_variant(name, entry, folder, contract)
     for number, grid_table in enumerate(table.grid, 1):
         with located(f"grid: entry {number}"):
-            grids.append(make_grid(grid_table, folder))
+            grids.append(make_grid(grid_table, folder, contract))
     suite = Suite(
         path=path,
         digest=text_digest(text),
+        operation=contract.name,
         variants=variants,
         grids=tuple(grids),
         threads=table.threads,

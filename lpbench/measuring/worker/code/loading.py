@@ -45,7 +45,8 @@ class Loader:
         with located(f"variant {spec.name!r}"):
             if spec.is_built_in:
                 package = self._built_in()
-                functions, head_type = getattr(package, spec.contract.built_in.table), package.Head
+                functions = getattr(package, spec.contract.built_in.table, {})
+                head_type = package.Head
             else:
                 module = self._file(Path(spec.file)) if spec.file else self._module(spec.module)
                 functions, head_type = vars(module), variants.Head

@@ -1,11 +1,11 @@
 """What a variant's calls leave allocated, through torch, numpy and Python."""
 
+import contextlib
 import ctypes
 import dataclasses
 import gc
 import mmap
 import sys
-import tracemalloc
 from _tracemalloc import _get_object_traceback, _get_traces
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,9 @@ from ....predicting.source_lines import describe_line
 from ....runs.parts import Holder
 from ..hardware import cuda
 from .profiling import Profile, profile_call
+from .tracing_python import tracing_python
 
 Frames = Sequence[tuple[str, int]]  # files and lines, innermost first
-FRAMES = 6  # enough to get from numpy's or torch's own Python to the line that called it
 
 
 class Keeper:
@@ -32,16 +32,17 @@ class Keeper:
         self._device, self._is_own = device, is_own
         self._alive: dict[int, Holder] = {}
         self._on_card_bytes = 0
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         gc.collect()
         gc.freeze()  # so that collecting and searching look only at what the calls make
         gc.disable()  # when it would run depends on what ran before, and the peak must not
-        tracemalloc.start(FRAMES)
+        self._stack.enter_context(tracing_python(self._is_own))
         return self
 
     def __exit__(self, *_: object) -> None:
-        tracemalloc.stop()
+        self._stack.close()
         gc.enable()
 
     def watch(
@@ -83,7 +84,8 @@ class Keeper:
         """A library's own tables and compiled code are its start-up, and are left out."""
         sys._clear_type_cache()  # it holds on to the names that C code looks up
         sizes: Counter[tuple[bool, Frames]] = Counter()
-        for domain, size, frames, *_ in _get_traces():  # many times as quick as a snapshot
+        for trace in _get_traces():  # many times as quick as a snapshot
+            domain, size, frames = trace[:3]
             if (is_array := domain == np.lib.tracemalloc_domain) or self._is_own(frames[0][0]):
                 sizes[is_array, frames] += size
         arrays, objects = [], []

@@ -15,7 +15,7 @@ from ...protocol import Imported, Inspection
 from ..hardware import cuda
 from . import native
 from .keeping import Keeper
-from .profiling import Profile
+from .profiling import Profile, note_halfway
 
 NATIVE_LEAK_BYTES, NATIVE_LEAK_CALLS = 2**19, 5  # the resident set moves by less, and not always up
 
@@ -30,6 +30,12 @@ class _Peaks:
     peak_bytes: int
     traced_bytes: int
     details: dict[str, Any]
+    saved_outside_bytes: int  # by numpy and Python, between forward and backward
+
+    @property
+    def saved_bytes(self) -> int | None:
+        saved, outside = self.profile.account.saved_bytes, self.saved_outside_bytes
+        return None if saved is None else saved + outside * (outside > 4 * TRACED_FLOOR_BYTES)
 
     @property
     def judged_bytes(self) -> int:
@@ -88,6 +94,8 @@ class Meter:
             peak_traced_bytes=max(each.traced_bytes for each in samples + later),
             peak_rss_bytes=resident.peak_bytes,
             holders=(lines if has_lines else account).holders,
+            saved_bytes=worst.saved_bytes,
+            savers=(lines if lines.saved_bytes == account.saved_bytes else account).savers,
             timeline_bytes=account.timeline_bytes,
             details=details,
         )
@@ -107,11 +115,15 @@ class Meter:
         )
 
     def _watch(self, keeper: Keeper, with_lines: bool = False) -> _Peaks:
-        found: dict[str, Any] = {"details": {}}
+        found: dict[str, Any] = {"details": {}, "saved": 0}
+
+        def halfway() -> None:
+            found["saved"] = tracemalloc.get_traced_memory()[0] - found["before"]
+            note_halfway()
 
         def metered(call: Call) -> Any:
             tracemalloc.reset_peak()
-            before = tracemalloc.get_traced_memory()[0]
+            before = found["before"] = tracemalloc.get_traced_memory()[0]
             if self.device.is_card:
                 result, found["peak"], found["details"] = cuda.meter_call(call, self.device)
             else:
@@ -119,10 +131,12 @@ class Meter:
             found["traced"] = tracemalloc.get_traced_memory()[1] - before
             return result
 
-        call = partial(self.guarded, self.next_call(), metered)
+        call = partial(
+            self.guarded, dataclasses.replace(self.next_call(), halfway=halfway), metered
+        )
         profile = keeper.watch(call, self.take, with_lines)
         peak = found.get("peak", profile.account.peak_bytes)
-        return _Peaks(profile, peak, found["traced"], found["details"])
+        return _Peaks(profile, peak, found["traced"], found["details"], found["saved"])
 
     def _resident(self) -> tuple[native.Resident, int]:
         """Also what native code leaks with each call."""

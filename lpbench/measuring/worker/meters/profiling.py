@@ -14,13 +14,15 @@ from torch._C._profiler import _EventType, _RecordFunctionFast
 from torch.autograd.profiler import profile
 from torch.overrides import TorchFunctionMode
 
+from ....predicting.backward import BACKWARD, Causes, Line, line_in, run_under
 from ....predicting.ledger import Account, Ledger
-from ....predicting.source_lines import current_line, run_variant
+from ....predicting.source_lines import run_variant, running_frames
 from ....predicting.threads import on_other_threads
 from ....runs.parts import Holder
 from ..hardware import host
 
-_LINE, _AFTERWARDS = "lpbench line\t", "lpbench afterwards"
+_LINE, _HALFWAY, _AFTERWARDS = "lpbench line\t", "lpbench halfway", "lpbench afterwards"
+_NODE = "autograd::engine::evaluate_function"
 # torch::autograd::profiler::enableProfilerInChildThread and its opposite have no Python binding.
 _JOIN = "_ZN5torch8autograd8profiler27enableProfilerInChildThreadEv"
 _LEAVE = "_ZN5torch8autograd8profiler28disableProfilerInChildThreadEv"
@@ -46,7 +48,8 @@ def profile_call(
     `alive` is brought up to date: it has each address that is allocated and not yet freed.
     Naming lines can move the peak, so it takes a call of its own.
     """
-    lines = _Lines if with_lines else contextlib.nullcontext
+    causes = Causes()
+    lines = functools.partial(_Lines, causes) if with_lines else contextlib.nullcontext
     joined = []
 
     @contextlib.contextmanager
@@ -68,8 +71,9 @@ def profile_call(
     if joined:
         _clear_callbacks()  # the profiler forgets this thread's when another joins
     assert profiler.kineto_results is not None
-    events = list(_walk(profiler.kineto_results.experimental_event_tree(), "", None))
-    end = next(event for event, _, _ in events if event.name == _AFTERWARDS)
+    events = list(_walk(profiler.kineto_results.experimental_event_tree(), causes))
+    marks = {event.name: event for event, _, _ in events}
+    end = marks[_AFTERWARDS]
     wanted = torch.device(device)
     allocations = [
         each
@@ -78,16 +82,26 @@ def profile_call(
     ]
     allocations.sort(key=lambda each: each[0].start_time_ns)
     return Profile(
-        _follow(allocations, end, {} if alive is None else alive),
-        any(event.name.startswith("Torch-Compiled Region") for event, _, _ in events),
+        _follow(allocations, marks.get(_HALFWAY), end, {} if alive is None else alive),
+        any(name.startswith("Torch-Compiled Region") for name in marks),
         bool(joined),
         any(event.start_tid != end.start_tid for event, _, _ in allocations),
     )
 
 
-def _follow(allocations: list[tuple[Any, str, Any]], end: Any, alive: dict[int, Holder]) -> Account:
+def note_halfway() -> None:
+    """For a profiled call to make between forward and backward."""
+    with _RecordFunctionFast(_HALFWAY):
+        pass
+
+
+def _follow(
+    allocations: list[tuple[Any, Line, Any]], halfway: Any, end: Any, alive: dict[int, Holder]
+) -> Account:
     ledger = Ledger()
     allocated_in: dict[int, Any] = {}
+    if halfway:
+        ledger.note_halfway()
     for event, line, operator in allocations:
         fields, is_in_call = event.extra_fields, event.start_time_ns < end.start_time_ns
         if fields.alloc_size <= 0:
@@ -98,10 +112,11 @@ def _follow(allocations: list[tuple[Any, str, Any]], end: Any, alive: dict[int, 
                 )
         elif is_in_call or event.start_tid != end.start_tid:
             name = operator.name.removeprefix("aten::") if operator else "allocation"
-            where, _, code = line.partition("\t")
-            alive[fields.ptr] = Holder(name, fields.alloc_size, where, code)
+            alive[fields.ptr] = Holder(name, fields.alloc_size, *line)
             ledger.allocate(fields.ptr, alive[fields.ptr])
             allocated_in[fields.ptr] = operator
+        if halfway and event.start_time_ns < halfway.start_time_ns:
+            ledger.note_halfway()
     return ledger.account()
 
 
@@ -128,26 +143,45 @@ def torch_library() -> ctypes.PyDLL:
 class _Lines(TorchFunctionMode):
     """Puts each torch function inside a profiler range that names its line."""
 
+    def __init__(self, causes: Causes) -> None:
+        super().__init__()
+        self._causes = causes
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        self._causes.note()
+        if func in BACKWARD:
+            return run_under(self, func, args, kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
         with contextlib.nullcontext() if is_property else _range():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        self._causes.note()
+        return result
 
 
 def _range() -> Any:
-    return _RecordFunctionFast(_LINE + "\t".join(current_line()))
+    return _RecordFunctionFast(_LINE + "\t".join(line_in(running_frames())))
 
 
-def _walk(events: list[Any], line: str, operator: Any) -> Iterator[tuple[Any, str, Any]]:
+def _walk(
+    events: list[Any],
+    causes: Causes,
+    line: Line = ("", ""),
+    operator: Any = None,
+    node: int | None = None,
+) -> Iterator[tuple[Any, Line, Any]]:
     """Each event, with the line and the outermost operator that it lies in."""
     for event in events:
         yield event, line, operator
         if not (children := event.children):
             continue
         if (name := event.name).startswith(_LINE):
-            yield from _walk(children, name.removeprefix(_LINE), operator)
+            where, _, code = name.removeprefix(_LINE).partition("\t")
+            yield from _walk(children, causes, causes.blame((where, code), node), operator, node)
+        elif name.startswith(_NODE):
+            number = event.extra_fields.sequence_number
+            yield from _walk(children, causes, causes.blame(("", ""), number), None, number)
         else:
-            is_first = operator is None and "::" in name
-            yield from _walk(children, line, event if is_first else operator)
+            is_first = operator is None and "::" in name and not name.startswith("torch::autograd")
+            yield from _walk(children, causes, line, event if is_first else operator, node)

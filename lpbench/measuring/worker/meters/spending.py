@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ....basics.devices import Device
+from ....predicting.backward import BACKWARD, Causes, nodes_behind, roots_in, run_under
 from ....predicting.source_lines import describe_line, is_compiling, is_variants
 from ....runs.parts import Spent
 
 OTHER, COMPILED = "other work", "compiled code"  # the first is Python, numpy, native code, waiting
 Lines = tuple[tuple[str, int], ...]  # files and lines, innermost first
+Place = tuple[str, Lines, int | None]  # an operator, its lines, and the node that it is a part of
 
 
 class Stopwatch(TorchFunctionMode):
@@ -25,9 +28,11 @@ class Stopwatch(TorchFunctionMode):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
-        self._seconds: defaultdict[tuple[str, Lines], float] = defaultdict(float)
-        self._calls: Counter[tuple[str, Lines]] = Counter()
+        self._seconds: defaultdict[Place, float] = defaultdict(float)
+        self._calls: Counter[Place] = Counter()
         self._lines: Lines = ()
+        self._node: int | None = None
+        self._causes = Causes()
         self._operator, self._since = OTHER, 0.0
 
     @property
@@ -49,11 +54,11 @@ class Stopwatch(TorchFunctionMode):
     def spent(self) -> list[Spent]:
         seconds: defaultdict[tuple[str, str, str], float] = defaultdict(float)
         calls: Counter[tuple[str, str, str]] = Counter()
-        for (operator, lines), taken in self._seconds.items():
+        for (operator, lines, node), taken in self._seconds.items():
             if lines or operator != OTHER:
-                key = operator, *describe_line(lines)
+                key = operator, *self._causes.blame(describe_line(lines), node)
                 seconds[key] += taken
-                calls[key] += self._calls[operator, lines]
+                calls[key] += self._calls[operator, lines, node]
         return [Spent(key[0], seconds[key], max(1, calls[key]), *key[1:]) for key in seconds]
 
     def __torch_function__(
@@ -63,12 +68,33 @@ class Stopwatch(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self._charge()
         outer, self._operator = self._operator, name.strip("_")
-        self._calls[self._operator, self._lines] += 1
+        self._calls[self._operator, self._lines, self._node] += 1
         try:
+            if func in BACKWARD:
+                return self._backward(func, args, kwargs)
             return func(*args, **(kwargs or {}))
         finally:
             self._charge()
             self._operator = outer
+
+    def _backward(self, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        outer, self._lines = (self._lines, self._node), ()
+        nodes = nodes_behind(roots_in(args))
+        hooks = [
+            x.register_prehook(partial(self._enter, x.name(), x._sequence_nr())) for x in nodes
+        ]
+        try:
+            return run_under(self, func, args, kwargs)
+        finally:
+            self._charge()
+            self._lines, self._node = outer
+            for hook in hooks:
+                hook.remove()
+
+    def _enter(self, name: str, node: int, _: object) -> None:
+        self._charge()
+        if not self.met_compiler:
+            self._operator, self._node = name.rpartition(":")[2], node
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "call" and is_compiling(frame):
@@ -88,5 +114,7 @@ class Stopwatch(TorchFunctionMode):
     def _charge(self) -> None:
         if self._device.is_card:
             torch.cuda.synchronize(self._device)
-        self._seconds[self._operator, self._lines] += time.perf_counter() - self._since
+        self._seconds[self._operator, self._lines, self._node] += time.perf_counter() - self._since
+        if self._causes.has_news():
+            self._causes.note(describe_line(self._lines))
         self._since = time.perf_counter()

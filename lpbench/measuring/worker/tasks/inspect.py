@@ -11,6 +11,7 @@ from ....operations.sharpness import verify_sharpened
 from ....operations.state import verify_changed_in_place
 from ....operations.verifying import Digest, Match, Runner, Trial, copied, digest
 from ....predicting.refusals import Unpredictable
+from ....workloads.contracts import mismatch
 from ...protocol import Fault, Imported, Inspected, Inspection, Job
 from .. import heap
 from ..code.footprint import Footprint
@@ -29,6 +30,8 @@ MOST_DIFFERING = 2
 def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> Inspected:
     """A variant with static weights still needs `check_other_values`, in another worker."""
     limit = workspace.setup.memory_limit_bytes
+    if reason := mismatch(job.variant.outputs, job.case):
+        raise Fault("skipped", reason)
     if job.device.is_predicted:
         try:
             predicted = predict(workspace, job)
@@ -125,8 +128,11 @@ def _check(
         with naming_values(other_job):
             other = verify_changed_in_place(trial, oracle, workspace.oracle(other_job), run)
             error_found = error_found or error_of(workspace, other_job, trial, other, run)
+    trial.probe(run)
     if not job.case.path:
         verify_sharpened(trial, workspace.sharp_oracle(job), run)
+    if error_found and first.error:  # on exact inputs, the logits' rounding does not drown these
+        error_found = dataclasses.replace(error_found, others=first.error.others)
     check = _describe(first, other, oracle.inputs.model_logprobs is not None)
     return first, dataclasses.replace(
         figures, check=check, scored_only=first.scored_only, error=error_found

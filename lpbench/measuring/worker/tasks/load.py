@@ -5,7 +5,7 @@ import sys
 from ....basics.devices import CPU, Device
 from ....basics.errors import InputError
 from ....predicting.refusals import Unpredictable
-from ....variants.contract import require_positive
+from ....variants.contract import check_option
 from ....workloads.specs import VariantSpec
 from ...protocol import Imported
 from ..code.census import take_census
@@ -22,7 +22,7 @@ def load(workspace: Workspace, spec: VariantSpec, device: Device = CPU) -> Impor
         workspace.refused[spec.name] = refusal
     for name, value in spec.options.items() if spec.is_built_in else ():
         try:
-            require_positive(name, value)
+            check_option(name, value)
         except ValueError as error:
             raise InputError(f"variant {spec.name!r}: {error}") from None
     entry = sys.modules.get(spec.module)

@@ -27,6 +27,8 @@ def predict(workspace: Workspace, job: Job) -> Inspected:
         predicted_seconds=found.timing.seconds if found.timing else None,
         spent=found.timing.spent if found.timing else (),
         holders=found.holders,
+        saved_bytes=found.saved_bytes,
+        savers=found.savers,
         timeline_bytes=found.timeline_bytes,
         details=details | (spread if calls[1:] else {}),
     )

@@ -27,10 +27,8 @@ def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
     # Tracing takes time in step with the rows, so go no further than the outputs alone allow.
     most = job.case.rows
     if "outputs" not in job.variant.declared:
-        most = min(
-            most,
-            limit_bytes // (variant.operation.output_bytes(job.case) // most) + 1,
-        )
+        one, two = (variant.operation.output_bytes(job.with_case(rows=n).case) for n in (1, 2))
+        most = min(most, limit_bytes // (two - one) + 1)
     largest(peak, limit_bytes, 1, most)
     fitting = max((rows for rows, probe in tried.items() if probe.fits), default=0)
     failure = min((rows for rows, probe in tried.items() if not probe.fits), default=None)

@@ -1,0 +1,1 @@
+"""Checks of logprobs, entropy and gradients. docs/checking.md derives the bounds."""

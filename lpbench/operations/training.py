@@ -1,0 +1,186 @@
+"""Training: chosen tokens' logprobs and the entropy, forward and backward."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checking.results import Results, WrongOutput
+from ..checking.training.edge_cases import EDGE_CASES, INTERLEAVED, ONTO, TWICE
+from ..checking.training.equivalence import compare
+from ..checking.training.gradients import BIAS, HIDDEN, LOGITS, WEIGHT, Asked
+from ..checking.training.oracle import TrainingOracle
+from ..runs.parts import Error
+from ..variants.contract import check_tokens
+from ..variants.head import Head
+from ..variants.temperature import check_temperatures, flat_temperature
+from ..variants.training.rows import IGNORED
+from ..workloads.cases import Case
+from ..workloads.inputs import Inputs
+from ..workloads.specs import VariantSpec
+from ..workloads.training_inputs import TrainingInputs, for_training
+from . import prompt
+from .operation import Finish, Operation, Settings
+
+
+class Training(Operation):
+    edge_cases = EDGE_CASES
+    summed = (WEIGHT, BIAS)
+    probes = ({"backward": ONTO},)
+
+    def inputs(self, case: Case, device: str, head: Head | None = None) -> TrainingInputs:
+        assert case.training
+        return for_training(prompt.OPERATION.inputs(case, device, head), case.training, case.seed)
+
+    def settings(self, case: Case) -> Settings:
+        return {}
+
+    def output_bytes(self, case: Case) -> int:
+        assert case.training
+        return 4 * case.rows * (case.training.chosen + case.training.entropy) + case.gradient_bytes
+
+    def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
+        values = dict(vars(inputs))
+        if spec.takes == "logits":
+            leaf = inputs.head.logits(inputs.hidden).contiguous().requires_grad_()
+            with torch.enable_grad():
+                values |= {"leaf": leaf, "logits": leaf.clone() if spec.mutates_input else leaf}
+        return values
+
+    def finishing(self, values: dict[str, Any], inputs: Inputs, spec: VariantSpec) -> Finish | None:
+        assert isinstance(inputs, TrainingInputs)
+        if not spec.outputs:
+            return None
+        upstream = upstream_of(inputs, spec)
+        if spec.mutates_input:
+            upstream = {name: each.clone() for name, each in upstream.items()}
+        leaves = leaves_of(values["hidden"], values["head"])
+        if spec.takes == "logits":
+            leaves = {LOGITS: values["leaf"]}
+        for leaf in leaves.values():  # a NaN outlasts whatever is added to it
+            is_onto = values.get("backward") == ONTO
+            leaf.grad = torch.full_like(leaf, math.nan) if is_onto else None
+        return _Backward(spec, inputs, values, leaves, upstream)
+
+    def validating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def validated(
+            hidden: Tensor, head: Head, ids: Tensor, given: Any, *more: Any, **own: Any
+        ) -> Any:
+            check_tokens(ids.masked_fill(ids == IGNORED, 0), head.vocab, hint=False)
+            temperature = flat_temperature(given, hidden.shape[:-1], hidden.device)
+            check_temperatures(temperature)
+            return function(hidden, head, ids, temperature, *more, **own)
+
+        return validated
+
+    def oracle(self, inputs: Inputs, exact: bool, kept_bytes: int) -> TrainingOracle:
+        assert isinstance(inputs, TrainingInputs)
+        return TrainingOracle(inputs, exact, kept_bytes)
+
+    def read(self, returned: Any, spec: VariantSpec, inputs: Inputs, settings: Settings) -> Results:
+        """`finishing` has named them."""
+        return dict(returned) if spec.outputs else {}
+
+    def compare(self, results: Results, oracle: TrainingOracle, spec: VariantSpec) -> Error | None:
+        gradients = tuple(name for name in results if name not in spec.outputs)
+        outputs, precision = tuple(upstream_of(oracle.inputs, spec)), getattr(torch, spec.precision)
+        return compare(results, oracle, Asked(outputs, gradients, precision)) if results else None
+
+
+def upstream_of(inputs: TrainingInputs, spec: VariantSpec) -> dict[str, Tensor]:
+    """For each output that the loss is made of."""
+    asked = {"logprobs": inputs.of_logprobs} | (
+        {"entropy": inputs.of_entropy} if inputs.entropy else {}
+    )
+    return {name: each for name, each in asked.items() if name in spec.outputs}
+
+
+def leaves_of(hidden: Tensor, head: Head) -> dict[str, Tensor]:
+    named = {HIDDEN: hidden, WEIGHT: head.weight, BIAS: head.bias}
+    return {name: x for name, x in named.items() if x is not None and x.requires_grad}
+
+
+def name_outputs(returned: Any, spec: VariantSpec, inputs: TrainingInputs) -> Results:
+    """Raises `WrongOutput` if their form is wrong."""
+    is_single = isinstance(returned, Tensor) or not isinstance(returned, Iterable)
+    values = [returned] if is_single else list(returned)
+    if spec.outputs == ("logprobs",) and len(values) == 2 and values[1] is None:
+        values.pop()
+    named = dict(zip(spec.outputs, values, strict=False))
+    if not inputs.entropy and named.get("entropy", 0) is None:
+        del named["entropy"]
+    if len(values) != len(spec.outputs) or not all(isinstance(x, Tensor) for x in named.values()):
+        found = ", ".join(type(each).__name__ for each in values[:5]) or "nothing"
+        raise WrongOutput(
+            f"returned {found}, not the tensors {', '.join(spec.outputs)}; "
+            'if it gives fewer, declare them, as in outputs = ["logprobs"]'
+        )
+    for name, tensor in named.items():
+        like = inputs.of_logprobs if name == "logprobs" else inputs.of_entropy
+        if tensor.shape != like.shape:
+            raise WrongOutput(f"{name} has shape {list(tensor.shape)}, not {list(like.shape)}")
+        if tensor.dtype not in (torch.float32, getattr(torch, spec.precision)):
+            raise WrongOutput(
+                f"{name} is {tensor.dtype}, not float32; declare its precision if that is meant"
+            )
+        if tensor.device != like.device:
+            raise WrongOutput(f"{name} is on {tensor.device}, not on the inputs' {like.device}")
+    return named
+
+
+def require_gradients(gradients: dict[str, Tensor | None]) -> Results:
+    for name, each in gradients.items():
+        if each is None:
+            raise WrongOutput(f"backward gave no {name}")
+    return {name: each.to_dense() for name, each in gradients.items() if each is not None}
+
+
+def _require_added(gradients: Results) -> None:
+    for name, each in gradients.items():
+        if not each.isnan().all():
+            raise WrongOutput(f"backward replaced the {name} in .grad, and must add to it")
+
+
+def roots_of(outputs: Results, upstream: dict[str, Tensor]) -> list[Tensor]:
+    for name in upstream:
+        if not outputs[name].requires_grad:
+            raise WrongOutput(f"{name} has no gradient: it is detached from the inputs")
+    return [outputs[name] for name in upstream]
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """The leaves are the same objects in every call, as parameters are, with no old gradient."""
+
+    spec: VariantSpec
+    inputs: TrainingInputs
+    values: dict[str, Any]
+    leaves: dict[str, Tensor]
+    upstream: dict[str, Tensor]
+
+    def __call__(self, returned: Any, again: Callable[..., Any]) -> Results:
+        outputs, how = name_outputs(returned, self.spec, self.inputs), self.values.get("backward")
+        detached = {name: each.detach() for name, each in outputs.items()}
+        if not self.leaves or not self.upstream:
+            return detached
+        if how == INTERLEAVED and not self.spec.reuses_outputs:
+            first = self.spec.arguments[0]
+            again(**{first: self.values[first] * -2, "token_ids": self.values["token_ids"].flip(0)})
+        roots, turns = roots_of(outputs, self.upstream), 2 if how == TWICE else 1
+        try:
+            for turn in range(1, turns + 1):
+                torch.autograd.backward(roots, [*self.upstream.values()], retain_graph=turn < turns)
+            gradients = require_gradients({name: x.grad for name, x in self.leaves.items()})
+        finally:
+            for leaf in self.leaves.values():
+                leaf.grad = None
+        if how == ONTO:
+            _require_added(gradients)
+            return detached
+        return detached | {name: x / turns if turns > 1 else x for name, x in gradients.items()}
+
+
+OPERATION = Training()

@@ -1,0 +1,1 @@
+"""The passes of `fused` for training, on CPU."""

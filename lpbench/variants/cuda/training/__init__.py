@@ -1,0 +1,1 @@
+"""The passes of `fused` for training, on CUDA and on any other device that is not the CPU."""

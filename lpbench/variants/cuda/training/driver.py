@@ -1,0 +1,112 @@
+"""Tiles of the vocabulary against all rows. torch takes the products, and a step does the rest."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ...head import dtype_of_logits
+from ...products import add_product, operand_dtype, product
+from ...scoring import spans
+from ...training.records import Batch, Gradients, Slopes, Sums
+from .by_kernel import KernelStep
+from .by_torch import TorchStep
+
+TILE_BYTES = 2**24
+LEAST_ROW_BYTES = 2**12  # or adding each tile to the hidden states' gradient would cost the most
+
+
+class Step(Protocol):
+    """`products` are [rows, tokens], and `out` may be the same tensor."""
+
+    def fold(
+        self, batch: Batch, products: Tensor, tokens: slice, sums: Sums, out: Tensor | None
+    ) -> Tensor:
+        """Add them to the sums, and return the factor by which a new maximum scaled those.
+
+        `out` gets each token's weight in the direction.
+        """
+
+    def differentiate(
+        self, batch: Batch, products: Tensor, tokens: slice, slopes: Slopes, out: Tensor
+    ) -> None:
+        """`out` gets their gradients."""
+
+
+def route_name(device_type: str, *_: int) -> str:
+    has_triton = device_type == "cuda" and importlib.util.find_spec("triton") is not None
+    return "triton" if has_triton or device_type == "meta" else "torch"
+
+
+def tile_route(hidden: Tensor) -> "TileRoute":
+    name = route_name("meta" if hidden.is_meta else hidden.device.type)
+    return TileRoute(KernelStep() if name == "triton" else TorchStep())
+
+
+@dataclass(frozen=True)
+class TileRoute:
+    step: Step
+
+    def forward(self, batch: Batch, sums: Sums, keeps_logits: bool) -> Tensor:
+        hidden, head, weighs = _operand(batch), batch.head, len(sums.direction) > 0
+        kept = hidden.new_empty(len(hidden) * keeps_logits, head.vocab, dtype=dtype_of_logits(head))
+        sums.direction.zero_()
+        for tokens in _tiles(batch):
+            weight = head.weight[tokens].to(hidden.dtype)
+            products = product(hidden, weight.T, kept.dtype, kept[:, tokens] if len(kept) else None)
+            weights = _room(products, hidden.dtype) if weighs else None
+            fall = self.step.fold(batch, products, tokens, sums, weights)
+            if weights is not None:
+                add_product(sums.direction.mul_(fall[:, None]), weights, weight)
+            del weight, products, weights  # or two tiles are alive during the next product
+        return kept
+
+    def backward(self, batch: Batch, slopes: Slopes, logits: Tensor, out: Gradients) -> None:
+        hidden, head, total = _operand(batch), batch.head, None
+        if out.hidden is not None:
+            is_own = out.hidden.dtype == torch.float32 and batch.rows.kept is None
+            total = out.hidden.zero_() if is_own else batch.inverse.new_zeros(hidden.shape)
+        for tokens in _tiles(batch):
+            weight = head.weight[tokens].to(hidden.dtype)
+            if len(logits):
+                products = logits[:, tokens]
+                gradients = hidden.new_empty(products.shape)
+            else:
+                products = product(hidden, weight.T, dtype_of_logits(head))
+                gradients = _room(products, hidden.dtype)
+            self.step.differentiate(batch, products, tokens, slopes, gradients)
+            if total is not None:
+                add_product(total, gradients, weight)
+            if out.weight is not None:
+                product(gradients.T, hidden, out.weight.dtype, out.weight[tokens])
+            if out.bias is not None:
+                out.bias[tokens] = gradients.sum(0, dtype=torch.float32)
+            del weight, products, gradients
+        if out.hidden is not None and total is not None and total is not out.hidden:
+            if (kept := batch.rows.kept) is None:
+                out.hidden.copy_(total)
+            else:
+                del hidden
+                out.hidden.index_copy_(0, kept, total.to(out.hidden.dtype))
+
+
+def _operand(batch: Batch) -> Tensor:
+    """The kept rows, in the dtype that products take."""
+    head = batch.head
+    dtype = operand_dtype(batch.hidden, head.weight, dtype_of_logits(head))
+    return batch.rows.take(batch.hidden).to(dtype).contiguous()
+
+
+def _tiles(batch: Batch) -> list[slice]:
+    """No larger than the weight's part would be, if that had to be copied."""
+    size = dtype_of_logits(batch.head).itemsize
+    is_copied = batch.hidden.dtype != batch.head.weight.dtype
+    longest = max(len(batch.tokens), batch.hidden.shape[1] * is_copied)
+    tokens = max(TILE_BYTES // longest, LEAST_ROW_BYTES) // size
+    return spans(batch.head.vocab, tokens - tokens % 128)
+
+
+def _room(products: Tensor, dtype: torch.dtype) -> Tensor:
+    return products if products.dtype == dtype else torch.empty_like(products, dtype=dtype)

@@ -1,0 +1,114 @@
+"""Forward and backward over tiles of the vocabulary. Nothing that it saves grows with the vocab."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..contract import check_option, check_shapes
+from ..cpu.training.driver import CpuRoute
+from ..cuda.training.driver import route_name
+from ..head import Head, describe
+from ..products import without_autocast
+from ..temperature import Temperature, inverses
+from ..traits import Traits, declare
+from . import passes
+from .compiled import as_operator
+from .records import Needs, Route, Sums
+from .rows import Rows, Scores, as_columns
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        token_ids: Tensor,
+        inverse: Tensor,
+        head: Head,
+        route: Route,
+        modes: tuple[bool, bool],
+    ) -> tuple[Tensor, Tensor]:
+        rows = Rows.of(token_ids)
+        with without_autocast(hidden):
+            batch = passes.batch_of(hidden, head, token_ids, inverse, rows)
+            logprobs, entropy, sums = passes.forward(route, batch, *modes)
+        ctx.save_for_backward(hidden, weight, bias, token_ids, inverse, rows.kept, *sums)
+        ctx.set_materialize_grads(False)
+        # Not the head itself: under FSDP or checkpointing, backward gets other tensors.
+        ctx.settings = head.vocab, head.softcap, head.scale, head.logits_dtype
+        ctx.route = route
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fused has no second derivative; leave out create_graph=True, or use "
+                'variant="recomputed"'
+            )
+        hidden, weight, bias, token_ids, inverse, kept, *saved = ctx.saved_tensors
+        head, needs = Head(weight, bias, *ctx.settings), Needs(*ctx.needs_input_grad[:3])
+        check_shapes(hidden, head, token_ids, several=True)  # the kernels read raw memory
+        with without_autocast(hidden):
+            batch = passes.batch_of(hidden, head, token_ids, inverse, Rows(len(hidden), kept))
+            upstream = of_logprobs, of_entropy
+            return *passes.backward(ctx.route, batch, Sums(*saved), upstream, needs), *[None] * 5
+
+
+def by_route(
+    route: Route | None,
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    temperature: Temperature,
+    entropy: bool,
+    *,
+    keep_logits: bool = False,
+) -> Scores:
+    check_shapes(hidden, head, token_ids, several=True)
+    if hidden.dim() != 2:
+        raise ValueError(f"hidden must be [rows, hidden], not {describe(hidden)}")
+    if isinstance(temperature, Tensor) and temperature.shape != hidden.shape[:1]:
+        raise ValueError(f"temperature must be [rows], not {describe(temperature)}")
+    check_option("keep_logits", keep_logits)
+    tensors = hidden, head.weight, head.bias
+    needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
+    is_frozen = needs[0] and not needs[1] and not needs[2]
+    takes_direction = is_frozen and not entropy and as_columns(token_ids).shape[1] == 1
+    inverse = inverses(temperature, len(hidden), hidden.device)
+    if torch.compiler.is_compiling():
+        logprobs, entropies = as_operator(hidden, head, token_ids, inverse, takes_direction)
+    else:
+        modes = takes_direction, keep_logits and any(needs) and not takes_direction
+        logprobs, entropies = _Fused.apply(  # type: ignore[no-untyped-call]
+            *tensors, token_ids, inverse, head, route or passes.route_for(hidden), modes
+        )
+    return logprobs.view(token_ids.shape), entropies if entropy else None
+
+
+def _compile() -> None:
+    hidden, ids = torch.ones(2, 8, requires_grad=True), torch.zeros(2, dtype=torch.int64)
+    with torch.enable_grad():
+        logprobs, _ = fused(hidden, Head(torch.ones(64, 8)), ids, 1.0, True)
+        torch.autograd.grad(logprobs.sum(), hidden)
+
+
+_ON_CPU = functools.partial(by_route, CpuRoute())
+
+
+@declare(Traits(prepare=_compile, route=route_name, on_cpu=_ON_CPU, uses_topk=False))
+def fused(
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    temperature: Temperature,
+    entropy: bool,
+    *,
+    keep_logits: bool = False,
+) -> Scores:
+    """`keep_logits` saves backward a projection. `meta` tensors follow the CUDA route."""
+    return by_route(None, hidden, head, token_ids, temperature, entropy, keep_logits=keep_logits)

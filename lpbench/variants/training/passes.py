@@ -1,0 +1,97 @@
+"""The forward and backward of `fused`, as functions of tensors."""
+
+import torch
+from torch import Tensor
+
+from ..cpu.training.driver import CpuRoute
+from ..cuda.training.driver import tile_route
+from ..head import Head
+from ..scoring import spans
+from .records import Batch, Gradients, Needs, Route, Slopes, Sums
+from .rows import IGNORED, Rows, as_columns
+from .softmax import LOWEST, Softmax
+
+_DIRECTION_ELEMENTS = 2**20  # scaled at a time
+
+
+def route_for(hidden: Tensor) -> Route:
+    return CpuRoute() if hidden.is_cpu else tile_route(hidden)
+
+
+def batch_of(hidden: Tensor, head: Head, token_ids: Tensor, inverse: Tensor, rows: Rows) -> Batch:
+    tokens = rows.take(as_columns(token_ids)).long().contiguous()
+    first = (tokens != IGNORED).byte().argmax(1, keepdim=True)
+    anchors, inverse = tokens.gather(1, first)[:, 0], rows.take(inverse).contiguous()
+    return Batch(hidden, head, rows, tokens, anchors, inverse)
+
+
+def forward(
+    route: Route, batch: Batch, takes_direction: bool, keeps_logits: bool
+) -> tuple[Tensor, Tensor, Sums]:
+    """The logprobs [rows, K], the entropy, and what backward needs."""
+    count, width = len(batch.tokens), batch.hidden.shape[1]
+    zeros = batch.inverse.new_zeros
+    sums = Sums(
+        maximum=batch.inverse.new_full((count,), LOWEST),
+        total=zeros(count),
+        weighted=zeros(count),
+        chosen=batch.inverse.new_full(batch.tokens.shape, torch.nan),
+        direction=batch.inverse.new_empty(count * takes_direction, width),
+        logits=zeros(0),
+    )
+    if count:
+        sums = sums._replace(logits=route.forward(batch, sums, keeps_logits))
+    softmax, rows = Softmax(batch, sums), batch.rows
+    return rows.spread(softmax.logprobs()), rows.spread(softmax.entropy().float()), sums
+
+
+def backward(
+    route: Route,
+    batch: Batch,
+    sums: Sums,
+    upstream: tuple[Tensor | None, Tensor | None],
+    needs: Needs,
+) -> Gradients:
+    softmax, out = Softmax(batch, sums), _allocate(batch, needs)
+    slopes = softmax.slopes(*(x if x is None else batch.rows.take(x) for x in upstream))
+    if len(sums.direction) and out.hidden is not None:
+        _from_direction(batch, sums.direction, softmax, slopes, out.hidden)
+    elif len(batch.tokens):
+        route.backward(batch, slopes, sums.logits, out)
+    return out
+
+
+def _allocate(batch: Batch, needs: Needs) -> Gradients:
+    """With zeros only where no route writes."""
+    hidden, head = batch.hidden, batch.head
+
+    def for_tokens(like: Tensor | None, is_needed: bool) -> Tensor | None:
+        if like is None or not is_needed:
+            return None
+        gradient = like.new_empty(like.shape)
+        gradient[head.vocab if len(batch.tokens) else 0 :] = 0
+        return gradient
+
+    new = hidden.new_empty if batch.rows.kept is None else hidden.new_zeros
+    return Gradients(
+        new(hidden.shape) if needs.hidden else None,
+        for_tokens(head.weight, needs.weight),
+        for_tokens(head.bias, needs.bias),
+    )
+
+
+def _from_direction(
+    batch: Batch, direction: Tensor, softmax: Softmax, slopes: Slopes, out: Tensor
+) -> None:
+    """Forward has summed the other tokens' part, so no product is left to take."""
+    head, kept = batch.head, batch.rows.kept
+    others, own = (slopes.constant * softmax.share).float()[:, None], slopes.anchor[:, None]
+    if head.softcap is not None:
+        own = own * (1 - (softmax.anchor_logit[:, None] / (head.softcap * head.scale)) ** 2)
+    for part in spans(len(direction), max(1, _DIRECTION_ELEMENTS // direction.shape[1])):
+        found = head.weight.index_select(0, batch.anchors[part]).float().mul_(own[part])
+        found.addcmul_(direction[part], others[part])
+        if kept is None:
+            out[part] = found.to(out.dtype)
+        else:
+            out.index_copy_(0, kept[part], found.to(out.dtype))

@@ -1,0 +1,38 @@
+"""Put the Triton kernels for training through the edge cases. Needs TRITON_INTERPRET=1."""
+
+import functools
+
+import torch
+
+from lpbench import assert_equivalent
+from lpbench.checking.training.edge_cases import EDGE_CASES
+from lpbench.operations.calling import Loaded
+from lpbench.operations.edge_check import check_edge_case
+from lpbench.variants.cuda.driver import run_route
+from lpbench.variants.cuda.training import by_kernel, driver
+from lpbench.variants.training.fused import by_route
+from lpbench.workloads.cases import Case
+from lpbench.workloads.inputs import generate_inputs
+from lpbench.workloads.specs import VariantSpec
+
+driver.TILE_BYTES, driver.LEAST_ROW_BYTES = 0, 2**13
+for dtype, keeps in (("float32", False), ("bfloat16", True), ("float16", False)):
+    function = functools.partial(by_route, driver.TileRoute(by_kernel.KernelStep()))
+    outputs, options = ("logprobs", "entropy"), {"keep_logits": keeps}
+    spec = VariantSpec("fused", "fused", operation="training", outputs=outputs, options=options)
+    for name, edge in EDGE_CASES.items():
+        inputs = edge.build(dtype, "cpu")
+        if len(inputs.hidden) * (inputs.head.vocab + 2000) < 250_000:  # a program takes 20 ms
+            print(name, flush=True)
+            check_edge_case(Loaded(spec, function), edge, dtype, "cpu")
+
+# What the kernels for prompts share with training.
+case = Case(
+    700, 40, 20, 0, "bfloat16", values="full", logits_dtype="float32", hidden_dtype="float16"
+)
+inputs, temperature = generate_inputs(case, "cpu"), torch.linspace(0.2, 2, 20)
+given = inputs.hidden, inputs.head, inputs.token_ids, 5
+assert_equivalent(run_route("triton", *given), *given)
+ids, logprobs, _ = run_route("triton", *given, temperature)
+expected = (inputs.head.logits(inputs.hidden) / temperature[:, None]).log_softmax(1)
+torch.testing.assert_close(logprobs, expected.gather(1, ids.long()), atol=1e-4, rtol=1e-5)

@@ -1,0 +1,111 @@
+"""Every training variant and route, on the edge cases and on values worked out beforehand."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+from lpbench import Head, assert_equivalent, token_logprobs
+from lpbench.checking.training.edge_cases import EDGE_CASES
+from lpbench.operations.calling import Loaded
+from lpbench.operations.edge_check import check_edge_case
+from lpbench.variants import TRAINING_VARIANTS
+from lpbench.variants.cuda.training import driver
+from lpbench.variants.cuda.training.by_torch import TorchStep
+from lpbench.variants.training.fused import by_route
+from lpbench.workloads.cases import Case
+from lpbench.workloads.inputs import generate_inputs
+from lpbench.workloads.specs import VariantSpec
+
+BY_TILES = functools.partial(by_route, driver.TileRoute(TorchStep()))
+FUNCTIONS = TRAINING_VARIANTS | {
+    "fused, keeping": functools.partial(TRAINING_VARIANTS["fused"], keep_logits=True),
+    "tiles": BY_TILES,
+    "tiles, keeping": functools.partial(BY_TILES, keep_logits=True),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_edge_cases(name, dtype, device, monkeypatch):
+    monkeypatch.setattr(driver, "TILE_BYTES", 0)  # so that small vocabularies have several tiles
+    spec = VariantSpec(name, name, operation="training", outputs=("logprobs", "entropy"))
+    for title, edge in EDGE_CASES.items():
+        try:
+            check_edge_case(Loaded(spec, FUNCTIONS[name]), edge, dtype, device)
+        except AssertionError as error:
+            pytest.fail(f"{title}: {error}")
+
+
+@pytest.mark.parametrize("variant", TRAINING_VARIANTS)
+@pytest.mark.parametrize(
+    ("logits", "temperature", "of", "value", "gradient"),
+    [
+        ([0, 0, -math.inf], 1, "entropy", math.log(2), [0, 0, 0]),
+        ([math.log(3), 0], 1, "entropy", 0.562335, [-0.205990, 0.205990]),
+        ([0, 0], 0.5, "logprobs", -math.log(2), [1, -1]),
+    ],
+)
+def test_known_values(variant, logits, temperature, of, value, gradient):
+    bias = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
+    head, settings = Head(torch.zeros(len(bias), 1), bias), {"variant": variant, "entropy": True}
+    scores = token_logprobs(
+        torch.ones(1), head, torch.tensor(0), temperature=temperature, **settings
+    )
+    getattr(scores, of).backward()
+    assert getattr(scores, of).item() == pytest.approx(value, abs=1e-6)
+    assert bias.grad.tolist() == pytest.approx(gradient, abs=1e-6)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_fused_keeps_the_gradient_of_a_row_too_confident_for_float32(is_frozen):
+    hidden = torch.ones(1, 1, requires_grad=True)
+    head = Head(torch.tensor([[30.0], [0.0]], requires_grad=not is_frozen))
+    token_logprobs(hidden, head, torch.tensor([0])).logprobs.backward()
+    assert hidden.grad.item() == pytest.approx(30 * math.exp(-30), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_fused_on_drawn_shapes(seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def pick(*values):
+        return values[torch.randint(len(values), (), generator=generator)]
+
+    shape = pick(1, 95, 97, 3073, 6500), pick(1, 17, 97, 300), pick(1, 15, 33, 1041)
+    case = Case(*shape, 0, pick("float32", "bfloat16"), pick(False, True), values="full")
+    inputs = generate_inputs(case, "cpu")
+    inputs.hidden.requires_grad_()
+    inputs.head.weight.requires_grad_(pick(False, True))
+    inputs.token_ids[1 :: pick(2, 9999)] = -100
+    settings = {"entropy": pick(False, True), "keep_logits": pick(False, True), "temperature": 0.8}
+    arguments = inputs.hidden, inputs.head, inputs.token_ids
+    assert_equivalent("fused", *arguments, operation="training", **settings)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_fused_gives_the_same_bits_on_any_number_of_threads(is_frozen):
+    inputs, found = generate_inputs(Case(7000, 200, 70, 0, values="full"), "cpu"), []
+    leaves = [inputs.hidden.requires_grad_(), *[inputs.head.weight] * (not is_frozen)]
+    inputs.head.weight.requires_grad_(not is_frozen)
+    before = torch.get_num_threads()
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        logprobs, _ = token_logprobs(inputs.hidden, inputs.head, inputs.token_ids)
+        found.append([logprobs, *torch.autograd.grad(logprobs.sum(), leaves)])
+    assert all(map(torch.equal, found[0], found[1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_full_size_on_a_card(dtype, is_frozen):
+    from lpbench.measuring.worker.hardware.cuda import set_precision
+
+    set_precision()
+    inputs = generate_inputs(Case(151936, 1536, 300, 0, dtype), "cuda:0")
+    inputs.hidden.requires_grad_(is_frozen)
+    arguments = inputs.hidden, inputs.head, inputs.token_ids
+    assert_equivalent("fused", *arguments, operation="training", entropy=not is_frozen)
