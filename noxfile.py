@@ -101,7 +101,8 @@ def peers(session: nox.Session) -> None:
 @nox.session
 def training_peers(session: nox.Session) -> None:
     """The same for training."""
-    install(session, "trl", "cut-cross-entropy", "transformers")
+    for_verl = "ray", "tensordict", "omegaconf"  # what importing it takes
+    install(session, "trl", "cut-cross-entropy", "transformers", *for_verl)
     install_triton(session)
     session.install("--no-deps", "verl==0.9.1", "liger-kernel==0.8.7")
     report = "--report", "reports/training_peers"

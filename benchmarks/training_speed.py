@@ -13,16 +13,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
+from lpbench.measuring.protocol import Tree
+from lpbench.measuring.worker.code.loading import Loader
+from lpbench.operations.calling import Bound
 from lpbench.operations.training import OPERATION
-from lpbench.peers import training as peers
 from lpbench.peers.floor import projection
-from lpbench.variants import TRAINING_VARIANTS
 from lpbench.workloads.cases import Case, Training
-from lpbench.workloads.training_inputs import TrainingInputs, for_training
+from lpbench.workloads.suites.suite import find_suite, read_suite
+from lpbench.workloads.training_inputs import for_training
 
 VOCAB, HIDDEN = 151_936, 1536
 FLOORS = {
@@ -30,17 +31,8 @@ FLOORS = {
     "floor_onednn": partial(projection, library="onednn", tile=2048),
     "floor_numpy": partial(projection, library="numpy", tile=2048),
 }
-VARIANTS: dict[str, Callable[..., Any]] = {
-    "fused": TRAINING_VARIANTS["fused"],
-    "fused_keeping": partial(TRAINING_VARIANTS["fused"], keep_logits=True),
-    "naive": TRAINING_VARIANTS["naive"],
-    "trl": peers.trl,
-    "cut_cross_entropy": peers.cut_cross_entropy,
-    "trl_chunked": peers.trl_chunked,
-    "verl": peers.verl,
-    "liger": peers.liger,
-    "linear_cross_entropy": partial(peers.linear_cross_entropy, chunk_rows=128),
-}
+SUITE = read_suite(find_suite("training_peers"))
+NAMES = [name for name, spec in SUITE.variants.items() if spec.outputs and name != "recomputed"]
 KINDS = {
     "trained": Training(),
     "frozen": Training(frozen_head=True),
@@ -48,14 +40,12 @@ KINDS = {
 }
 
 
-def step(function: Callable[..., Any], inputs: TrainingInputs) -> None:
-    found = function(inputs.hidden, inputs.head, inputs.token_ids, 1.0, False)
-    (found if isinstance(found, torch.Tensor) else found[0]).backward(inputs.of_logprobs)
-    inputs.hidden.grad = inputs.head.weight.grad = None
+def step(bound: Bound) -> None:
+    bound.call({})()
 
 
 def calls(case: Case, names: list[str]) -> dict[tuple[str, str], Callable[[], None]]:
-    plain = OPERATION.inputs(case, "cpu")
+    plain, loader = OPERATION.inputs(case, "cpu"), Loader(Tree(".", "."))
     found: dict[tuple[str, str], Callable[[], None]] = {
         (name, ""): torch.no_grad()(partial(floor, plain.hidden.detach(), plain.head))
         for name, floor in FLOORS.items()
@@ -63,13 +53,13 @@ def calls(case: Case, names: list[str]) -> dict[tuple[str, str], Callable[[], No
     for kind, how in KINDS.items():
         inputs = for_training(plain, how)
         for name in names if not how.ignored else ["fused"]:
-            found[name, kind] = partial(step, VARIANTS[name], inputs)
+            found[name, kind] = partial(step, loader.load(SUITE.variants[name]).bind(inputs))
     return found
 
 
 def main(rows: str, dtype: str, rounds: str, *given: str) -> None:
     torch.set_num_threads(2)
-    names = list(given or VARIANTS)
+    names = list(given or NAMES)
     case = Case(VOCAB, HIDDEN, int(rows), 0, dtype, training=Training(frozen_head=True))
     for call in calls(dataclasses.replace(case, vocab=4096), names).values():
         call()  # imports and compiles

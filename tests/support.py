@@ -19,6 +19,7 @@ from lpbench.runs.storage import write_run
 
 ROOT = Path(__file__).resolve().parents[1]
 MIB = 2**20
+LIBRARY = (ROOT / "tests/library.py").read_text()
 MACHINE = {"cpu": "Chip A", "isa": "avx2", "cores": 2, "threads": 2, "torch": "2.13.0"}
 GRID = "[[grid]]\nvocab = 500\nhidden = 16\nrows = 8\nk = 3\n"
 CASE = "vocab500-hidden16-rows8-k3-float32"

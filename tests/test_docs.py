@@ -29,3 +29,4 @@ def run_examples(page):
 def test_the_examples_run():
     assert run_examples("docs/api.md")["chosen"].fits
     assert run_examples("docs/training.md")["weight"].grad.any()
+    assert run_examples("docs/mismatch.md")["served"].ids.shape == (1, 21)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import variants
 from ..basics.errors import InputError, located
-from ..basics.units import parse_dtype, parse_flag
+from ..basics.units import parse_flag
 from ..checking.oracle import KEPT_BYTES
 from ..checking.results import Results
 from ..checking.training.gradients import HIDDEN
@@ -24,7 +24,7 @@ from ..variants.training.rows import IGNORED
 from ..workloads.cases import Training
 from ..workloads.contracts import CONTRACTS, PROMPT, TRAINING, parse_operation
 from ..workloads.inputs import Inputs
-from ..workloads.specs import VariantSpec
+from ..workloads.specs import VariantSpec, parse_precision
 from ..workloads.training_inputs import TrainingInputs, for_training
 
 
@@ -81,7 +81,7 @@ def assert_equivalent(
     for name, parse, value in (
         ("takes", contract.parse_takes, takes),
         ("outputs", contract.parse_outputs, [outputs] if isinstance(outputs, str) else outputs),
-        ("precision", parse_dtype, precision),
+        ("precision", parse_precision, precision),
         ("exact", parse_flag, exact),
         ("mutates_input", parse_flag, mutates_input),
     ):
@@ -90,11 +90,12 @@ def assert_equivalent(
     spec = VariantSpec("actual", "actual", operation=contract.name, options=options, **declared)
     if isinstance(inputs, TrainingInputs) and spec.outputs == ("entropy",) and not inputs.entropy:
         raise InputError("outputs has only the entropy, which is not asked for; give entropy=True")
-    found = operation_named(contract.name)
+    found, bound = operation_named(contract.name), Loaded(spec, actual).bind(inputs)
+    spec = bound.spec
     with torch.no_grad(), torch.autocast(device, enabled=False):
         oracle = found.oracle(inputs, spec.exact, KEPT_BYTES)
         if callable(actual):
-            trial = Trial(Loaded(spec, actual).bind(inputs), settings)
+            trial = Trial(bound, settings)
             trial.verify(oracle, run)
             trial.probe(run)
             return

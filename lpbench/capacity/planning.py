@@ -144,7 +144,8 @@ def _plan_variant(
     case: Case, device: Device, budget: int | None, name: str, given: dict[str, int]
 ) -> Plan:
     if budget is None:
-        options = defaults(case, name) | given
+        tunable = {n: x for n, x in defaults(case, name).items() if n != "batch_invariant"}
+        options = tunable | given
         return Plan(name, options, peak_bytes(case, device, name, options), None, True)
     sizer = _Sizer(case, device, name, budget)
     options = sizer.choose(given)

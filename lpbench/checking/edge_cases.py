@@ -81,15 +81,25 @@ EDGE_CASES = {
     "full mantissa": _edge(drawn(1009, 96, 33, values="full"), (0, 20, 1009)),
     "bias over many rows": _edge(drawn(211, 64, 1024, values="full"), (0,)),
     "repeated calls": _edge(
-        drawn(307, 24, 21, bias=True), (0, 0, 5, 5), then=drawn(307, 24, 21, bias=True, seed=1)
+        drawn(307, 24, 21, bias=True),
+        (0, 0, 5, 5),
+        then=drawn(307, 24, 21, bias=True, seed=1),
+        is_adaptable=True,
     ),
     "strides": _edge(drawn(307, 24, 21, _stride), (0, 5)),
     "no rows": _edge(drawn(50, 8, 0), (0, 3, 50)),
     "NaN in one row": _edge(drawn(2111, 8, 5, _poison_row), (0, 3, 2111)),
     "k = -1": _edge(drawn(257, 8, 4), (-1,), validation=True),
     "k above the vocab": _edge(drawn(257, 8, 4), (258,), {}, ("258", "257"), True),
-    "negative token": _edge(with_logits([1, 2, 3], [0, -100]), (1,), {}, ("row 1", "-100"), True),
+    "negative token": _edge(
+        with_logits([1, 2, 3], [0, -100]), (1,), {}, ("row 1", "-100"), True, is_adaptable=True
+    ),
     "token in the padding": _edge(
-        with_logits(_PADDED, [0, 3], vocab_size=3), (1,), {}, ("row 1", "3"), True
+        with_logits(_PADDED, [0, 3], vocab_size=3),
+        (1,),
+        {},
+        ("row 1", "3"),
+        True,
+        is_adaptable=True,
     ),
 }

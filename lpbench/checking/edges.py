@@ -22,6 +22,7 @@ class EdgeCase:
     validation: bool  # about reading arguments: only advice for a user's variant
     then: Build | None = None  # other values, for the same tensors in later calls
     is_exact: bool = False  # its logits are the same in any precision
+    is_adaptable: bool = False  # its bias, temperature and k are beside the point
 
 
 def with_logits(logits: Sequence[float], tokens: Sequence[int], **settings: Any) -> Build:

@@ -37,16 +37,19 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"{spec.name} runs only on {', '.join(spec.devices)}, which is not here"
             )
-        results = check_edges(crew, spec, dtypes, devices, observer)
-    failed = [each for each in results if each.status not in ("ok", "advice")]
+        results = check_edges(crew, spec, dtypes, devices, observer, naming.batch_of(arguments))
+    failed = [each for each in results if each.status not in ("ok", "advice", "skipped")]
+    made = [each for each in results if each.status != "skipped"]
     if arguments.json:
         print_json(
             {"verdict": "fail" if failed else "pass", "variant": spec.name, "results": results}
         )
     else:
         ending = (
-            f"fails {len(failed)} of {len(results)} checks" if failed else "passes every edge case"
+            f"fails {len(failed)} of {len(made)} checks" if failed else "passes every edge case"
         )
+        if skipped := len(results) - len(made):
+            ending += f" that it can take; {skipped} of {len(results)} were skipped"
         show(
             *_table(results, dtypes),
             "",

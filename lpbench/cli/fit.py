@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    case = naming.case_of(arguments, arguments.rows or arguments.max_rows)
-    spec, limit = naming.variant_of(arguments), arguments.memory_limit
+    case, spec = naming.subject_of(arguments, arguments.rows or arguments.max_rows)
+    limit = arguments.memory_limit
     if arguments.device == PREDICTED and limit is None:
         raise InputError(f"{PREDICTED} has no memory of its own; give --memory-limit, such as 18GB")
     with crew_here(arguments.timeout, limit) as crew, progress() as observer:

@@ -20,6 +20,7 @@ COMMANDS = {
     "compare": "judge one stored run against another",
     "accept": "make a run the baseline, or waive its regressions",
     "check": "put one variant through the edge cases",
+    "diff": "show where two variants disagree, or one with itself at other batch sizes",
     "calibrate": "measure this machine's false-alarm and detection rates",
     "predict": "the CUDA peak of a variant, without a GPU",
     "fit": "the most rows that fit in memory",
@@ -28,7 +29,7 @@ COMMANDS = {
     "merge": "join the shards of a run",
     "bisect": "find the commit that caused a regression",
     "devices": "list the hardware that was found",
-    "init": "set a repository up: a suite, an example variant and a workflow",
+    "init": "set a repository up: a workflow, and a suite for your function or for an example",
 }
 _EXITS = (
     "exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 could not judge, 4 a bug in lpbench"

@@ -10,8 +10,9 @@ from ..basics import units
 from ..basics.cards import DEFAULT_CARD
 from ..basics.errors import InputError
 from ..basics.nesting import parse_toml
-from ..workloads.cases import Case, training_from
+from ..workloads.cases import Case, Training, training_from
 from ..workloads.contracts import CONTRACTS, PROMPT, TRAINING, Contract, parse_operation
+from ..workloads.needs import mismatch
 from ..workloads.presets import choose_shape
 from ..workloads.specs import VariantSpec
 from ..workloads.suites.suite import DEFAULT_FILE, Suite, find_suite, read_suite
@@ -40,17 +41,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_any_option(parser: argparse.ArgumentParser, help: str) -> None:
+    how: dict[str, Any] = {"type": typed(_option), "action": "append", "default": []}
+    parser.add_argument("--option", metavar="NAME=VALUE", help=help, **how)
+
+
 def add_declarations(parser: argparse.ArgumentParser) -> None:
     add_options(parser)
-    help = "any other option of the variant; may be repeated"
-    parser.add_argument(
-        "--option",
-        type=typed(_option),
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help=help,
-    )
+    add_any_option(parser, "any other option of the variant; may be repeated")
     help = (
         f"the suite whose variants can be named, with what they declare (default: {DEFAULT_FILE})"
     )
@@ -58,7 +56,9 @@ def add_declarations(parser: argparse.ArgumentParser) -> None:
 
 
 def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool = True) -> None:
-    parser.add_argument("--head", help="a preset, such as qwen2.5-1.5b")
+    parser.add_argument(
+        "--head", help="a preset such as qwen2.5-1.5b, or a model's folder or hub id"
+    )
     parser.add_argument(
         "--vocab", type=typed(units.parse_vocab), help="with --hidden, in place of --head"
     )
@@ -85,16 +85,19 @@ def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool 
 
 def case_of(arguments: argparse.Namespace, rows: int) -> Case:
     shape = choose_shape(arguments.head, arguments.vocab, arguments.hidden)
-    names = ("entropy", "frozen_head", "temperature", "ignored", "chosen")
-    how = {name: getattr(arguments, name) for name in names}
     return Case(
         **vars(shape),
         rows=rows,
         k=arguments.k,
         dtype=arguments.dtype,
         logits_dtype=arguments.logits_dtype or "",
-        training=training_from(contract_of(arguments).name, arguments.k, how),
+        training=training_of(arguments, contract_of(arguments).name),
     )
+
+
+def training_of(arguments: argparse.Namespace, operation: str) -> Training | None:
+    names = ("entropy", "frozen_head", "temperature", "ignored", "chosen")
+    return training_from(operation, arguments.k, {name: getattr(arguments, name) for name in names})
 
 
 def contract_of(arguments: argparse.Namespace) -> Contract:
@@ -120,23 +123,45 @@ def left_out(contract: Contract) -> list[str]:
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    named = {"chunk_rows": arguments.chunk_rows, "block_elements": arguments.block_elements}
+    named = {name: vars(arguments).get(name) for name in ("chunk_rows", "block_elements")}
     return {name: value for name, value in named.items() if value} | dict(
         vars(arguments).get("option", ())
     )
 
 
 def variant_of(arguments: argparse.Namespace) -> VariantSpec:
-    suite, contract = _suite_of(arguments), contract_of(arguments)
-    name = arguments.variant or _default_variant(contract)
-    named = suite.variants if suite else {}
+    contract = contract_of(arguments)
+    suite = _suite_of(arguments)
+    spec = variant_in(suite, arguments.variant or _default_variant(contract), contract)
+    return dataclasses.replace(spec, options=spec.options | options_of(arguments))
+
+
+def variant_in(suite: Suite | None, name: str, contract: Contract) -> VariantSpec:
+    """A sweep's name stands for its `options`, with the first value of any that only it has."""
+    named = suite.variants | suite.entries if suite else {}
     try:
         spec = named.get(name) or parse_variant(name, {}, Path.cwd(), contract)
     except InputError as error:
         raise InputError(
             f"{error}" + (f"; the suite has {', '.join(named)}" if named else "")
         ) from None
-    return dataclasses.replace(spec, options=spec.options | options_of(arguments))
+    first = {key: values[0] for key, values in spec.sweep.items()}
+    return dataclasses.replace(spec, options=first | spec.options)
+
+
+def batch_of(arguments: argparse.Namespace) -> int:
+    """A function that its suite always gives batches may take nothing else."""
+    suite = _suite_of(arguments)
+    return suite.batch_of(arguments.variant) if suite and arguments.variant else 0
+
+
+def subject_of(arguments: argparse.Namespace, rows: int) -> tuple[Case, VariantSpec]:
+    case, spec = case_of(arguments, rows), variant_of(arguments)
+    if reason := mismatch(spec, case):
+        raise InputError(
+            f"{spec.name} cannot run {case.id}: {reason}; change the flags, or its entry"
+        )
+    return dataclasses.replace(case, batch=batch_of(arguments)), spec
 
 
 def card_of(arguments: argparse.Namespace) -> str:
@@ -162,6 +187,8 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name:
         raise InputError(f"write {text!r} as NAME=VALUE")
+    if value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
     with contextlib.suppress(ValueError):
         parsed = parse_toml(f"value = {value}")["value"]
         if isinstance(parsed, int | float | str):

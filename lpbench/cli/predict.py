@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    job = Job(naming.case_of(arguments, arguments.rows), naming.variant_of(arguments), PREDICTED)
+    job = Job(*naming.subject_of(arguments, arguments.rows), PREDICTED)
     with crew_here(card=naming.card_of(arguments)) as crew:
         cards = [device.name for device in list_devices(crew)[1:]] if arguments.verify else []
         if arguments.verify and not cards:

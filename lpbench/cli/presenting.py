@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ..basics.files import refuse_overwriting
@@ -48,12 +49,21 @@ def _refuse_another_site(folder: Path) -> None:
 
 
 def add_to_step_summary(report: Report, everything: bool = False) -> None:
-    """It is a file, so it needs no token and works for a pull request from a fork."""
+    def render(room: int) -> str:
+        most = room if everything else min(room, markdown.COMMENT_BYTES)
+        return markdown.render(report, everything, max(most, 1))
+
+    append_to_step_summary(render)
+
+
+def append_to_step_summary(render: Callable[[int], str]) -> None:
+    """It is a file, so it needs no token and works for a pull request from a fork.
+
+    `render` is given the bytes that are left.
+    """
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(path, "a", encoding="utf-8") as file:
-                room = markdown.STEP_SUMMARY_BYTES - file.tell()
-                most = room if everything else min(room, markdown.COMMENT_BYTES)
-                file.write(markdown.render(report, everything, max(most, 1)) + "\n")
+                file.write(render(markdown.STEP_SUMMARY_BYTES - file.tell()) + "\n")
         except OSError as error:
             say(f"the step summary could not be written: {error.strerror}")

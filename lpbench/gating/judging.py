@@ -72,8 +72,10 @@ def _why_unknown(
     measured = [each for each in run.measurements if each.status != "skipped"]
     if not run.complete:
         return Reason(Cause.UNFINISHED)
-    if not measured:
+    if not run.measurements:
         return Reason(Cause.NOTHING_MEASURED)
+    if not measured:
+        return Reason(Cause.ALL_SKIPPED, run.measurements[0].reason)
     if base and not base.complete:
         return Reason(Cause.BASE_UNFINISHED)
     if len(run.measurements) < run.family and not (run.shard or run.accepted):

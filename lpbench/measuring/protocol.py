@@ -186,6 +186,18 @@ class Inspected:
 
 
 @dataclass(frozen=True)
+class Guess:
+    """How a function seems to be called."""
+
+    operation: str
+    entry: dict[str, Any]  # for a suite's `[variants]`
+    batch: int
+    trained: tuple[str, ...]  # the results that have a gradient
+    guesses: tuple[str, ...]  # in words
+    tunable: dict[str, int] = field(default_factory=dict)  # options like a chunk's size
+
+
+@dataclass(frozen=True)
 class Sample:
     seconds: float
     throttled: bool = False

@@ -48,6 +48,7 @@ class Cause(Enum):
     UNFINISHED = auto()
     BASE_UNFINISHED = auto()
     NOTHING_MEASURED = auto()
+    ALL_SKIPPED = auto()  # `text` is the first one's reason
     NOTHING_COMPARED = auto()
     NOTHING_PINNED = auto()
     INCOMPLETE = auto()  # `figure` measurements are missing

@@ -23,6 +23,7 @@ _DECLARATIONS: dict[str, tuple[Any, Any]] = {
     "mutates_input": (False, lambda was, now: now),
     "static_weights": (False, lambda was, now: now),
     "reuses_outputs": (False, lambda was, now: now),
+    "batch_invariant": (False, lambda was, now: not now),
     "devices": (
         "all",
         lambda was, now: (
@@ -61,8 +62,14 @@ def _looser_limits(old: Measurement, new: Measurement, base: Run) -> Iterator[st
 def _looser_declarations(old: Measurement, new: Measurement) -> Iterator[str]:
     for name, (plain, is_looser) in _DECLARATIONS.items():
         was, now = old.declared.get(name, plain), new.declared.get(name, plain)
-        if was != now and is_looser(was, now):
+        meant = [_input_dtype(new) if each == "input" else each for each in (was, now)]
+        if was != now and is_looser(*meant):
             yield f"{name} from {_show(was)} to {_show(now)}"
+
+
+def _input_dtype(found: Measurement) -> str:
+    is_wide = found.declared.get("takes") == "logits" and "-float32_logits" in found.case_id
+    return "float32" if is_wide else found.dtype
 
 
 def _show(value: object) -> str:

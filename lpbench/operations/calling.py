@@ -1,20 +1,25 @@
 """Calling a variant the way that it declares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..basics.devices import Device
-from ..variants.head import Head
+from ..variants.head import Head, dtype_of_logits
+from ..variants.training.rows import IGNORED
 from ..variants.traits import Traits, traits_of
-from ..workloads.cases import Case
+from ..workloads.cases import Case, batches_of
 from ..workloads.inputs import Inputs
-from ..workloads.specs import VariantSpec
+from ..workloads.specs import AS_INPUT, VariantSpec
 from . import operation_named
 from .operation import Finish, Operation, Settings
+
+_BY_ROW = ("hidden", "logits", "token_ids", "temperature")
+# What `args` may name, where the operation has no value of its own.
+_NEUTRAL = {"k": 0, "temperature": 1.0, "entropy": False, "ignore_index": IGNORED, "group": None}
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,28 @@ class Call:
     rows: int
     finish: Finish | None = None
     halfway: Callable[[], None] = lambda: None  # a meter's, for the moment before `finish`
+    keywords: tuple[str, ...] = ()  # for the arguments, unless they go by position
+    batch: int = 0
+    made: dict[str, Tensor] = field(default_factory=dict)  # for this call alone, such as logits
 
     def __call__(self) -> Any:
         with torch.set_grad_enabled(self.finish is not None):
-            returned = self.function(*self.arguments.values(), **self.options)
+            returned = self._invoke()
             if self.finish is None:
                 return returned
             self.halfway()
-            return self.finish(returned, self._again)
+            return self.finish(returned, self._invoke)
 
-    def _again(self, **changes: Any) -> Any:
-        return self.function(*(self.arguments | changes).values(), **self.options)
+    def _invoke(self, **changes: Any) -> Any:
+        values = [self._shaped(name, changes.get(name, x)) for name, x in self.arguments.items()]
+        if self.keywords:
+            return self.function(**dict(zip(self.keywords, values, strict=True)), **self.options)
+        return self.function(*values, **self.options)
+
+    def _shaped(self, name: str, value: Any) -> Any:
+        if self.batch and name in _BY_ROW and isinstance(value, Tensor):
+            return value.unflatten(0, batches_of(self.rows, self.batch))
+        return value
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Loaded:
     spec: VariantSpec
     function: Callable[..., Any]
     head_type: Callable[..., Head] = Head  # another revision's variants get that revision's `Head`
+    is_built: bool = False  # from a class, which has taken the options
 
     @property
     def operation(self) -> Operation:
@@ -68,17 +85,42 @@ class Bound:
     """A variant with its inputs. Each call gets the same objects, as it would from a server."""
 
     def __init__(self, variant: Loaded, inputs: Inputs) -> None:
-        self.variant, self.inputs = variant, inputs
+        self.variant, self.inputs, self.spec = variant, inputs, variant.spec
+        if self.spec.precision == AS_INPUT:
+            is_logits = self.spec.takes == "logits"
+            dtype = dtype_of_logits(inputs.head) if is_logits else inputs.hidden.dtype
+            self.spec = replace(self.spec, precision=str(dtype).removeprefix("torch."))
         self._copies: dict[int, Tensor] = {}  # for a variant that may overwrite its inputs
         self._head: Any = None
 
     @torch.no_grad()
     def call(self, settings: Settings) -> Call:
-        operation, spec = self.variant.operation, self.variant.spec
-        values = operation.arguments(self.inputs, spec) | dict(settings)
-        arguments = {name: self._own(values[name]) for name in spec.arguments}
-        finish = operation.finishing(values | arguments, self.inputs, spec)
-        return Call(self.variant.function, arguments, spec.options, len(self.inputs.hidden), finish)
+        operation, spec, inputs = self.variant.operation, self.spec, self.inputs
+        values: dict[str, Any] = _NEUTRAL | operation.arguments(inputs, spec) | dict(settings)
+        values["batch"] = values.get("batch", 0) * spec.takes_batches
+        given = {id(each) for each in inputs.tensors().values()}
+        made = {
+            id(x): (n, x) for n, x in values.items() if isinstance(x, Tensor) and id(x) not in given
+        }
+        if spec.takes == "hidden":
+            head = values["head"] = self._own(values["head"])
+            values |= {
+                "hidden": self._own(values["hidden"]),
+                "weight": head.weight,
+                "bias": head.bias,
+            }
+        own = {"hidden", "head", "weight", "bias"}
+        arguments = {n: values[n] if n in own else self._own(values[n]) for n in spec.arguments}
+        return Call(
+            self.variant.function,
+            arguments,
+            {} if self.variant.is_built else spec.options,
+            len(inputs.hidden),
+            operation.finishing(values | arguments, inputs, spec),
+            keywords=spec.keywords,
+            batch=values["batch"],
+            made=dict(made.values()),
+        )
 
     def given(self) -> list[Tensor]:
         return [*self.inputs.tensors().values(), *self._copies.values()]

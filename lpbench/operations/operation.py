@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from ..checking.edges import EdgeCase
@@ -21,13 +22,14 @@ class Operation(ABC):
     edge_cases: Mapping[str, EdgeCase]
     summed: tuple[str, ...] = ()  # results that are sums over the rows; others have one for each
     probes: tuple[Settings, ...] = ()  # of further calls, which raise `WrongOutput` by themselves
+    forward_only: Settings = MappingProxyType({})  # of a call that gives just the outputs
 
     @abstractmethod
     def inputs(self, case: Case, device: str, head: Head | None = None) -> Inputs:
         """`head` is the case's own, if it has been made already."""
 
-    @abstractmethod
-    def settings(self, case: Case) -> Settings: ...
+    def settings(self, case: Case) -> Settings:
+        return {"k": case.top, "batch": case.batch}
 
     @abstractmethod
     def output_bytes(self, case: Case) -> int: ...

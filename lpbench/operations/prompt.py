@@ -28,16 +28,12 @@ class Prompt(Operation):
 
         return load_capture(case, device)
 
-    def settings(self, case: Case) -> Settings:
-        return {"k": case.top}
-
     def output_bytes(self, case: Case) -> int:
         return case.rows * (8 * (case.top + 1) + 8)
 
     def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
         if spec.takes == "logits":
-            logits = inputs.head.logits(inputs.hidden).contiguous()
-            return {"logits": logits, "token_ids": inputs.token_ids}
+            return {"logits": inputs.logits(), "token_ids": inputs.token_ids}
         return {"hidden": inputs.hidden, "head": inputs.head, "token_ids": inputs.token_ids}
 
     def validating(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +48,10 @@ class Prompt(Operation):
 
     def read(self, returned: Any, spec: VariantSpec, inputs: Inputs, settings: Settings) -> Results:
         k = resolve_k(settings["k"], inputs.head.vocab)
-        return read_results(returned, spec, len(inputs.hidden), k, inputs.hidden.device)
+        rows, batch = len(inputs.hidden), settings.get("batch", 0)
+        return read_results(
+            returned, spec, rows, k, inputs.hidden.device, batch * spec.takes_batches
+        )
 
     def compare(self, results: Results, oracle: Oracle, spec: VariantSpec) -> Error | None:
         return compare(results, oracle, spec.precision)

@@ -1,14 +1,15 @@
 """Training: chosen tokens' logprobs and the entropy, forward and backward."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checking.results import Results, WrongOutput
+from ..checking.results import DECLARE_PRECISION, Results, WrongOutput, name_values, wrong_shape
 from ..checking.training.edge_cases import EDGE_CASES, INTERLEAVED, ONTO, TWICE
 from ..checking.training.equivalence import compare
 from ..checking.training.gradients import BIAS, HIDDEN, LOGITS, WEIGHT, Asked
@@ -25,18 +26,19 @@ from ..workloads.training_inputs import TrainingInputs, for_training
 from . import prompt
 from .operation import Finish, Operation, Settings
 
+NEVER = "never"  # as the setting `backward`
+NEGATED = "negated upstream gradient"
+
 
 class Training(Operation):
     edge_cases = EDGE_CASES
     summed = (WEIGHT, BIAS)
     probes = ({"backward": ONTO},)
+    forward_only = MappingProxyType({"backward": NEVER})
 
     def inputs(self, case: Case, device: str, head: Head | None = None) -> TrainingInputs:
         assert case.training
         return for_training(prompt.OPERATION.inputs(case, device, head), case.training, case.seed)
-
-    def settings(self, case: Case) -> Settings:
-        return {}
 
     def output_bytes(self, case: Case) -> int:
         assert case.training
@@ -44,8 +46,13 @@ class Training(Operation):
 
     def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
         values = dict(vars(inputs))
+        if "nll" in spec.returns:
+            upstream = values["of_logprobs"]  # from a sum it has a stride of 0, which must stay
+            values[NEGATED] = (
+                -upstream if upstream.stride(0) else (-upstream[:1]).expand_as(upstream)
+            )
         if spec.takes == "logits":
-            leaf = inputs.head.logits(inputs.hidden).contiguous().requires_grad_()
+            leaf = inputs.logits().requires_grad_()
             with torch.enable_grad():
                 values |= {"leaf": leaf, "logits": leaf.clone() if spec.mutates_input else leaf}
         return values
@@ -55,6 +62,8 @@ class Training(Operation):
         if not spec.outputs:
             return None
         upstream = upstream_of(inputs, spec)
+        if NEGATED in values:
+            upstream["logprobs"] = values[NEGATED]
         if spec.mutates_input:
             upstream = {name: each.clone() for name, each in upstream.items()}
         leaves = leaves_of(values["hidden"], values["head"])
@@ -103,29 +112,18 @@ def leaves_of(hidden: Tensor, head: Head) -> dict[str, Tensor]:
     return {name: x for name, x in named.items() if x is not None and x.requires_grad}
 
 
-def name_outputs(returned: Any, spec: VariantSpec, inputs: TrainingInputs) -> Results:
+def name_outputs(
+    returned: Any, spec: VariantSpec, inputs: TrainingInputs, batch: int = 0
+) -> Results:
     """Raises `WrongOutput` if their form is wrong."""
-    is_single = isinstance(returned, Tensor) or not isinstance(returned, Iterable)
-    values = [returned] if is_single else list(returned)
-    if spec.outputs == ("logprobs",) and len(values) == 2 and values[1] is None:
-        values.pop()
-    named = dict(zip(spec.outputs, values, strict=False))
-    if not inputs.entropy and named.get("entropy", 0) is None:
-        del named["entropy"]
-    if len(values) != len(spec.outputs) or not all(isinstance(x, Tensor) for x in named.values()):
-        found = ", ".join(type(each).__name__ for each in values[:5]) or "nothing"
-        raise WrongOutput(
-            f"returned {found}, not the tensors {', '.join(spec.outputs)}; "
-            'if it gives fewer, declare them, as in outputs = ["logprobs"]'
-        )
+    is_needed = inputs.entropy and "entropy" in spec.outputs
+    named = name_values(returned, spec, len(inputs.hidden), batch, "" if is_needed else "entropy")
     for name, tensor in named.items():
         like = inputs.of_logprobs if name == "logprobs" else inputs.of_entropy
         if tensor.shape != like.shape:
-            raise WrongOutput(f"{name} has shape {list(tensor.shape)}, not {list(like.shape)}")
+            raise wrong_shape(name, tensor, like.shape, batch)
         if tensor.dtype not in (torch.float32, getattr(torch, spec.precision)):
-            raise WrongOutput(
-                f"{name} is {tensor.dtype}, not float32; declare its precision if that is meant"
-            )
+            raise WrongOutput(f"{name} is {tensor.dtype}, not float32; {DECLARE_PRECISION}")
         if tensor.device != like.device:
             raise WrongOutput(f"{name} is on {tensor.device}, not on the inputs' {like.device}")
     return named
@@ -162,12 +160,13 @@ class _Backward:
     upstream: dict[str, Tensor]
 
     def __call__(self, returned: Any, again: Callable[..., Any]) -> Results:
-        outputs, how = name_outputs(returned, self.spec, self.inputs), self.values.get("backward")
+        batch, how = self.values["batch"], self.values.get("backward")
+        outputs = name_outputs(returned, self.spec, self.inputs, batch)
         detached = {name: each.detach() for name, each in outputs.items()}
-        if not self.leaves or not self.upstream:
+        if not self.leaves or not self.upstream or how == NEVER:
             return detached
         if how == INTERLEAVED and not self.spec.reuses_outputs:
-            first = self.spec.arguments[0]
+            first = self.spec.takes
             again(**{first: self.values[first] * -2, "token_ids": self.values["token_ids"].flip(0)})
         roots, turns = roots_of(outputs, self.upstream), 2 if how == TWICE else 1
         try:

@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..checking.results import Results, WrongOutput, size_bytes
+from ..checking.results import Results, WrongOutput, size_bytes, with_logprobs
 from ..runs.parts import Error
 from ..workloads.inputs import Inputs
 from .calling import Bound, Call
+from .diagnosis import hint
 from .operation import Settings
 
 Runner = Callable[[Call], Any]
@@ -52,20 +53,13 @@ class Trial:
 
     def call(self) -> Call:
         call = self.bound.call(self.settings)
-        self._made = {}  # for this call alone, such as logits
-        if not self.variant.spec.mutates_input:
-            given = call.arguments.items()
-            self._made = {
-                n: x
-                for n, x in given
-                if isinstance(x, Tensor) and n not in self.bound.inputs.tensors()
-            }
-            self._states |= {name: _state(each) for name, each in self._made.items()}
+        self._made = {} if self.bound.spec.mutates_input else call.made
+        self._states |= {name: _state(each) for name, each in self._made.items()}
         return call
 
     def read(self, returned: Any) -> Results:
         """What the last call returned, by name. Raises `WrongOutput`."""
-        inputs, spec = self.bound.inputs, self.variant.spec
+        inputs, spec = self.bound.inputs, self.bound.spec
         for name, tensor in (inputs.tensors() | self._made).items():
             if _state(tensor) != self._states[name]:
                 step = (
@@ -83,12 +77,16 @@ class Trial:
     def judge(self, results: Results, oracle: Any) -> Match:
         """Results that the oracle has accepted need no second look. Raises `WrongOutput`."""
         operation, found = self.variant.operation, digest(results)
-        spec, accepted = self.variant.spec, _ACCEPTED.setdefault(oracle, {})
+        spec, accepted = self.bound.spec, _ACCEPTED.setdefault(oracle, {})
         forms = tuple((n, x.shape, x.dtype) for n, x in results.items())
-        key = found, spec.precision, spec.outputs, forms
+        key = found, spec.precision, spec.outputs, "nll" in spec.returns, forms
         if key not in accepted:
             moved = {name: x.to(oracle.inputs.hidden.device) for name, x in results.items()}
-            accepted[key] = operation.compare(moved, oracle, spec)
+            try:
+                accepted[key] = operation.compare(with_logprobs(moved, spec), oracle, spec)
+            except WrongOutput as error:
+                step = "" if spec.is_built_in else hint(moved, oracle.inputs, spec)
+                raise WrongOutput(f"{error}{step}") from None
         scored_only = operation.is_scored_only(results, self.settings)
         return Match(oracle.exact, accepted[key], size_bytes(results), scored_only, found)
 
@@ -108,7 +106,7 @@ def verify_in_parts(trial: Trial, oracle: Any, run: Runner) -> Match:
         bound = trial.variant.bind(whole.part(slice(start, start + step)))
         returned = run(bound.call(trial.settings))
         operation = trial.variant.operation
-        results = operation.read(returned, trial.variant.spec, bound.inputs, trial.settings)
+        results = operation.read(returned, bound.spec, bound.inputs, trial.settings)
         parts.append(copied({n: x for n, x in results.items() if n in trial.variant.spec.outputs}))
     return trial.judge({name: torch.cat([p[name] for p in parts]) for name in parts[0]}, oracle)
 

@@ -55,6 +55,7 @@ def cut_cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> 
 
 
 def liger(hidden: Tensor, head: Head, token_ids: Tensor, k: int) -> Any:
+    """For stored suites that name it."""
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     settings = {"softcap": head.softcap, "reduction": "none"}

@@ -1,8 +1,8 @@
-"""Each trainer's own function, behind the training contract. A peer is imported when called."""
+"""Trainers' functions that a suite cannot declare by itself. A peer is imported when called.
 
-import functools
-import importlib.util
-from pathlib import Path
+They need a projection charged to them, an argument that depends on the case, or an object.
+"""
+
 from typing import Any
 
 import torch
@@ -13,33 +13,6 @@ from ..variants.head import Head
 from ..variants.temperature import Temperature, is_one
 from ..variants.training.rows import IGNORED
 from .adapters import plain_weight
-
-
-def verl(
-    hidden: Tensor,
-    head: Head,
-    token_ids: Tensor,
-    temperature: Temperature,
-    entropy: bool,
-    *,
-    chunk_size: int = 512,
-) -> Any:
-    """It has no ignored rows, so they are masked afterwards, as its trainer does."""
-    layer, ignored = _verl().FusedLinearForPPO(chunk_size), _one_a_row(token_ids) == IGNORED
-    scores = layer(hidden, _uncapped(head), token_ids.clamp(min=0), _number(temperature))
-    return [each.masked_fill(ignored, 0) for each in scores]
-
-
-@functools.cache
-def _verl() -> Any:
-    """Just this file, since the package would import Ray."""
-    package = importlib.util.find_spec("verl")
-    assert package and package.origin
-    file = Path(package.origin).parent / "utils/experimental/torch_functional.py"
-    spec = importlib.util.spec_from_file_location("verl_torch_functional", file)
-    assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
 
 
 def trl(
@@ -71,16 +44,6 @@ def trl_chunked(
     settings = _number(temperature), chunk_tokens, None, 1.0, ("entropy",) * entropy
     scores = Function.apply(*tensors, *settings)[:2]
     return [each if each is None else each.masked_fill(token_ids == IGNORED, 0) for each in scores]
-
-
-def liger(
-    hidden: Tensor, head: Head, token_ids: Tensor, temperature: Temperature, entropy: bool
-) -> Any:
-    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Function
-
-    tensors = hidden, _uncapped(head), _one_a_row(token_ids)
-    found = Function.apply(*tensors, _number(temperature), return_entropy=entropy)
-    return (-found[0], found[1]) if entropy else (-found, None)
 
 
 def cut_cross_entropy(

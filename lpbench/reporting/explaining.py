@@ -42,6 +42,7 @@ _WORDS = {
     Cause.UNFINISHED: "the run did not finish; complete it with --resume",
     Cause.BASE_UNFINISHED: "the base run did not finish; complete it with --resume",
     Cause.NOTHING_MEASURED: "nothing was measured; check --only, --device and --shard",
+    Cause.ALL_SKIPPED: "every measurement was skipped; the first because {text}",
     Cause.NOTHING_COMPARED: "no figure could be compared with the base",
     Cause.NOTHING_PINNED: "the pinned run has none of these cases; pin another",
     Cause.INCOMPLETE: "the run lacks {count} of its measurements; run it again",

@@ -53,7 +53,8 @@ def _against_base(report: Report) -> str:
     if failing := ", ".join(dict.fromkeys(each.metric for each in findings if each.fails)):
         # After a failure, a bare "outputs 4/4" would read as four that were right.
         parts = [f"{counts['regressed']:,} regressed ({failing})", f"judged {judged or 'no more'}"]
-    parts += [f"{counts[word]:,} {word}" for word in ("waived", "improved") if counts[word]]
+    counts["skipped"] = sum(each.status == "skipped" for each in report.run.measurements)
+    parts += [f"{counts[w]:,} {w}" for w in ("waived", "improved", "skipped") if counts[w]]
     return "; ".join(parts)
 
 

@@ -60,9 +60,9 @@ def _findings(findings: list[Finding]) -> list[str]:
             *(f"+ {line}" for line in wording.causes(finding)),
         ]
         where = map(escape, (finding.variant, f"{finding.case_id} on {finding.device}"))
-        return _line([f"{word} {finding.metric}", *where, "<br>".join(map(escape, details))])
+        return line_of([f"{word} {finding.metric}", *where, "<br>".join(map(escape, details))])
 
-    return _table(["Finding", "Variant", "Case", "Details"], [line(each) for each in findings])
+    return table(["Finding", "Variant", "Case", "Details"], [line(each) for each in findings])
 
 
 def _everything(report: Report) -> list[str]:
@@ -78,14 +78,14 @@ def _everything(report: Report) -> list[str]:
         ]
 
     titles = ["Case", "Variant", *(column.title for column in figures), "Result", "Output"]
-    return _table(titles, [_line(list(map(escape, cells(row)))) for row in report.rows])
+    return table(titles, [line_of(list(map(escape, cells(row)))) for row in report.rows])
 
 
-def _table(headers: list[str], lines: list[str]) -> list[str]:
-    return ["", _line(headers), _line(["---"] * len(headers)), *lines] if lines else []
+def table(headers: list[str], lines: list[str]) -> list[str]:
+    return ["", line_of(headers), line_of(["---"] * len(headers)), *lines] if lines else []
 
 
-def _line(cells: list[str]) -> str:
+def line_of(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 

@@ -1,6 +1,7 @@
 """The parts of a run file that workers handle too. No msgspec here."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -159,6 +160,11 @@ class Subject:
         return {name: getattr(self, name) for name in Subject.__dataclass_fields__}
 
     def matches(self, patterns: Iterable[str]) -> bool:
-        """Whether any name or glob fits the case, the variant, `case/variant` or the whole name."""
-        names = (self.case_id, self.variant, f"{self.case_id}/{self.variant}", self.name)
+        """Whether any name or glob fits the case, the variant, `case/variant` or the whole name.
+
+        A variant of a sweep also goes by the sweep's name.
+        """
+        entry = re.sub(r"-\w+=.*", "", self.variant)
+        ends = (self.variant, entry, f"{self.variant}/{self.device}", f"{entry}/{self.device}")
+        names = (self.case_id, self.variant, entry, *(f"{self.case_id}/{end}" for end in ends))
         return any(name == glob or fnmatchcase(name, glob) for glob in patterns for name in names)

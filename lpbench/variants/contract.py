@@ -9,6 +9,7 @@ from .head import Head, describe, is_integer
 
 Outputs = tuple[Tensor, Tensor, Tensor]  # ids, logprobs, ranks
 Variant = Callable[..., Outputs]
+_FLAGS = ("keep_logits", "batch_invariant")
 
 
 def resolve_k(k: int, vocab: int) -> int:
@@ -27,10 +28,18 @@ def require_positive(name: str, value: int) -> None:
 
 def check_option(name: str, value: int) -> None:
     """Of a built-in variant."""
-    if name != "keep_logits":
+    if name not in _FLAGS:
         require_positive(name, value)
     elif not isinstance(value, bool):
         raise ValueError(f"{name} is {value!r}; it must be true or false")
+
+
+def check_invariance(batch_invariant: bool, is_cpu: bool) -> None:
+    check_option("batch_invariant", batch_invariant)
+    if batch_invariant and not is_cpu:
+        raise ValueError(
+            "batch_invariant has not been shown to hold on CUDA; leave it out, or run on the CPU"
+        )
 
 
 def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor, several: bool = False) -> None:

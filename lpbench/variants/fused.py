@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .contract import Outputs, check_shapes, resolve_k
+from .contract import Outputs, check_invariance, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
 from .cuda.driver import fused_cuda, route
 from .head import Head, describe
@@ -18,11 +18,20 @@ def _compile() -> None:
 
 @declare(Traits(prepare=_compile, route=route, on_cpu=fused_cpu, uses_topk=False))
 def fused(
-    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    k: int,
+    temperature: Temperature = 1.0,
+    *,
+    batch_invariant: bool = False,
 ) -> Outputs:
     """Equal logits come lowest id first. `meta` tensors follow the CUDA route."""
     check_shapes(hidden, head, token_ids)  # the kernels read raw memory
     if hidden.dim() != 2:
         raise ValueError(f"hidden must be [rows, hidden], not {describe(hidden)}")
-    run = fused_cpu if hidden.is_cpu else fused_cuda
-    return run(hidden, head, token_ids, resolve_k(k, head.vocab), temperature)
+    check_invariance(batch_invariant, hidden.is_cpu)
+    arguments = hidden, head, token_ids, resolve_k(k, head.vocab), temperature
+    if hidden.is_cpu:
+        return fused_cpu(*arguments, batch_invariant=batch_invariant)
+    return fused_cuda(*arguments)

@@ -1,5 +1,6 @@
 """A case: everything that defines one set of inputs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,7 @@ class Case:
     logits_dtype: str = ""  # if it is not `dtype`
     hidden_dtype: str = ""  # the same; only a caller's own tensors give one
     training: Training | None = None
+    batch: int = 0  # sequences that a user's variant gets the rows as; 0 for flat rows
 
     def __post_init__(self) -> None:
         if self.k > self.vocab:
@@ -95,6 +97,7 @@ class Case:
             f"seed{self.seed}" if self.seed else "",
             "full" if self.values == "full" else "",
             "float32_logits" if self.logits_dtype else "",
+            f"batch{self.batch}" if self.batch else "",
             *(self.training.id_parts if self.training else ()),
         ]
         return "-".join(filter(None, parts))
@@ -135,6 +138,12 @@ class Source:
     def names(self) -> tuple[str, ...]:
         """Less their folders."""
         return tuple(Path(each).name for each in (self.capture, self.model, self.text))
+
+
+def batches_of(rows: int, batch: int) -> tuple[int, int]:
+    """Sequences and their length. A check on only some of a case's rows may get fewer sequences."""
+    sequences = math.gcd(rows, batch)
+    return sequences, rows // sequences
 
 
 def training_from(operation: str, k: int, given: dict[str, Any]) -> Training | None:

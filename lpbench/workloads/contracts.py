@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from .. import variants
 from ..basics.units import parse_choice
-from .cases import Case
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,3 @@ CONTRACTS = {contract.name: contract for contract in (PROMPT, TRAINING)}
 
 def parse_operation(value: object) -> str:
     return parse_choice("operation", value, tuple(CONTRACTS))
-
-
-def mismatch(outputs: tuple[str, ...], case: Case) -> str:
-    """Why a variant with these outputs cannot do a case's work, if it cannot."""
-    if not case.training or not outputs:
-        return ""
-    wanted = "entropy" if case.training.entropy else "logprobs"
-    return "" if wanted in outputs else f"the case asks for {wanted}, which it does not give"

@@ -24,9 +24,16 @@ class Inputs:
     head: Head
     token_ids: Tensor
     model_logprobs: Tensor | None = None  # the scored tokens', as the model itself gave them
+    projected: Tensor | None = None  # the logits, where every part must have the whole's bits
 
-    def part(self, rows: slice) -> "Inputs":
-        return Inputs(self.hidden[rows].clone(), self.head, self.token_ids[rows].clone())
+    def part(self, rows: slice | Tensor) -> "Inputs":
+        logits = None if self.projected is None else self.projected[rows].clone()
+        hidden, token_ids = self.hidden[rows].clone(), self.token_ids[rows].clone()
+        return Inputs(hidden, self.head, token_ids, projected=logits)
+
+    def logits(self) -> Tensor:
+        logits = self.head.logits(self.hidden) if self.projected is None else self.projected
+        return logits.contiguous()
 
     def sharpened(self) -> "Inputs":
         """Generated inputs whose first rows' logits have deviations of at least 48, 24, 12 and 6.
@@ -55,7 +62,7 @@ def page_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def head_key(case: Case) -> Case:
     """Equal for cases that have the same head."""
-    return dataclasses.replace(case, rows=1, k=0, training=None)
+    return dataclasses.replace(case, rows=1, k=0, training=None, batch=0)
 
 
 def generate_head(case: Case, device: str) -> Head:

@@ -1,6 +1,8 @@
 """Run a real model over a text, and keep what enters its head as a capture."""
 
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,15 @@ from torch import Tensor
 
 from ..basics.errors import InputError
 from ..basics.files import read_text, text_digest
+from ..runs.comparisons import Token
 from ..variants.head import Head
 from .captures import MODEL_LOGPROBS, describe_capture
 from .cases import Case
+from .configs import head_settings
 
 MOST_TEXT_BYTES = 16 * 2**20
 _WINDOW = 1024  # tokens a forward pass: the model's own logits for them are held whole
+_CONTEXT = 8  # tokens that are shown before one
 _AGREEMENT = 2.0**-19  # of the largest logit: 32 float32 roundings
 
 
@@ -29,7 +34,7 @@ def capture_model(name: str, text_path: Path, folder: Path) -> Case:
     window = min(_WINDOW, getattr(config, "max_position_embeddings", _WINDOW))
     if not isinstance(layer, torch.nn.Linear):
         raise _unlike(name, f"it is a {type(layer).__name__}")
-    settings = _head_settings(config)
+    settings = head_settings(config.to_dict())
     head = Head(layer.weight, layer.bias, None, settings.get("softcap"), settings.get("scale", 1))
     hidden: list[Tensor] = []
     logprobs: list[Tensor] = []
@@ -76,13 +81,19 @@ def _unlike(name: str, how: str) -> InputError:
     )
 
 
-def _head_settings(config: Any) -> dict[str, float]:
-    divisor = getattr(config, "logits_scaling", None) or 1
-    settings = {
-        "softcap": getattr(config, "final_logit_softcapping", None),
-        "scale": (getattr(config, "logit_scale", None) or 1) / divisor,
-    }
-    return {name: float(value) for name, value in settings.items() if value}
+def spell_tokens(name: str, token_ids: list[int]) -> Callable[[Token], Token]:
+    """`token_ids` are a text's, one for each row."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    def spell(token: Token) -> Token:
+        before = [each for each in token_ids[: token.row][-_CONTEXT:] if each >= 0]
+        return replace(
+            token, text=str(tokenizer.decode([token.id])), before=str(tokenizer.decode(before))
+        )
+
+    return spell
 
 
 def _load(name: str) -> tuple[Any, Any]:

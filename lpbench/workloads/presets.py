@@ -1,9 +1,11 @@
 """The output layers of public models."""
 
+import os
 from dataclasses import dataclass
 
 from ..basics.errors import InputError
 from ..basics.units import parse_choice, parse_hidden, parse_vocab
+from .configs import read_head
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,19 @@ def parse_preset(name: object) -> str:
 
 def choose_shape(head: object, vocab: object, hidden: object) -> HeadShape:
     if head is not None and (vocab, hidden) == (None, None):
-        return PRESETS[parse_preset(head)]
+        return _named(str(head))
     if head is None and vocab is not None and hidden is not None:
         return HeadShape(parse_vocab(vocab), parse_hidden(hidden))
     raise InputError("give either a head, such as qwen2.5-1.5b, or both vocab and hidden")
+
+
+def _named(name: str) -> HeadShape:
+    """A preset wins over a folder of the same name, which `./` selects."""
+    try:
+        return PRESETS[parse_preset(name)]
+    except InputError as error:
+        if "/" not in name and not (name and os.path.exists(name)):
+            raise InputError(
+                f"{error}, or give a model's folder or hub id, as in OWNER/NAME"
+            ) from None
+    return HeadShape(**read_head(name))

@@ -1,12 +1,25 @@
 """A variant as a suite names it, with what it declares."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..basics.devices import Device
+from ..basics.errors import InputError
+from ..basics.units import parse_dtype
 from .contracts import CONTRACTS, PROMPT, Contract
 
+ARGS = (
+    *("hidden", "head", "weight", "bias", "logits", "token_ids"),
+    *("k", "temperature", "entropy", "ignore_index", "group"),
+)
+SKIPPED = "_"
+RETURNS = ("ids", "logprobs", "nll", "ranks", "entropy", SKIPPED)
+AS_INPUT = "input"  # as a precision
 _DECLARATIONS = (
+    "args",
+    "keywords",
+    "returns",
     "takes",
     "outputs",
     "precision",
@@ -14,6 +27,7 @@ _DECLARATIONS = (
     "mutates_input",
     "static_weights",
     "reuses_outputs",
+    "batch_invariant",
     "devices",
 )
 
@@ -26,6 +40,10 @@ class VariantSpec:
     module: str = ""
     operation: str = PROMPT.name
     options: dict[str, Any] = field(default_factory=dict)
+    sweep: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # values of options
+    args: tuple[str, ...] = ()  # empty for the plain contract's
+    keywords: tuple[str, ...] = ()  # one for each of `args`, unless they go by position
+    returns: tuple[str, ...] = ()  # empty if it returns just its `outputs`
     takes: str = "hidden"
     outputs: tuple[str, ...] = PROMPT.outputs
     precision: str = "float32"
@@ -33,6 +51,7 @@ class VariantSpec:
     mutates_input: bool = False
     static_weights: bool = False
     reuses_outputs: bool = False
+    batch_invariant: bool = False
     devices: tuple[str, ...] = ()  # empty for all
     requires: tuple[str, ...] = ()  # modules without which it is skipped
     limits: dict[str, Any] = field(default_factory=dict)
@@ -58,18 +77,60 @@ class VariantSpec:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return self.contract.arguments[self.takes]
+        return self.args or self.contract.arguments[self.takes]
+
+    @property
+    def takes_batches(self) -> bool:
+        """The public functions flatten the rows for a built-in variant, and a floor has no use."""
+        return bool(self.outputs) and not self.is_built_in
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Results that it names, and that only the other operation checks."""
+        return [n for n in self.returns if n != SKIPPED and output_named(n) not in self.outputs]
+
+    @property
+    def claims_invariance(self) -> bool:
+        return self.batch_invariant or self.options.get("batch_invariant") is True
 
     @property
     def declared(self) -> dict[str, Any]:
         """The declarations that differ from the plain contract, as a run file holds them."""
         plain = self.plain("", "", self.operation, {})
         values = {name: getattr(self, name) for name in _DECLARATIONS}
+        values["batch_invariant"] = self.claims_invariance
         return {
             name: list(map(str, value)) if isinstance(value, tuple) else value
             for name, value in values.items()
             if value != getattr(plain, name)
         }
 
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """Named after them, as in `verl-chunk_size=512`."""
+        shown = (
+            f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+            for key, value in options.items()
+        )
+        name = "-".join([self.name, *shown])
+        return replace(self, name=name, options=self.options | options, sweep={})
+
+    def swept(self) -> list[Self]:
+        """One variant for each combination. Without a sweep, itself."""
+        combinations = itertools.product(*self.sweep.values())
+        return [
+            self.with_options(dict(zip(self.sweep, each, strict=True))) for each in combinations
+        ]
+
     def runs_on(self, device: Device) -> bool:
         return not self.devices or device.is_among(self.devices) or device.kind in self.devices
+
+
+def output_named(result: str) -> str:
+    return "logprobs" if result == "nll" else result
+
+
+def parse_precision(value: object) -> str:
+    try:
+        return AS_INPUT if str(value).strip().lower() == AS_INPUT else parse_dtype(value)
+    except InputError as error:
+        raise InputError(f'{error}, or write "{AS_INPUT}" for that of its inputs') from None

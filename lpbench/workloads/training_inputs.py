@@ -24,7 +24,7 @@ class TrainingInputs(Inputs):
     of_logprobs: Tensor  # the upstream gradients
     of_entropy: Tensor
 
-    def part(self, rows: slice) -> "TrainingInputs":
+    def part(self, rows: slice | Tensor) -> "TrainingInputs":
         cut = {
             name: value.detach()[rows].clone().requires_grad_(value.requires_grad)
             for name, value in vars(self).items()

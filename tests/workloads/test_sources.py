@@ -85,6 +85,10 @@ def test_a_capture_and_a_model_from_a_folder_are_measured():
     assert (done.code, model["rows"], dump["rows"], dump["vocab"]) == (0, 40, 5, 90)
     assert "agrees with the model" in model["check"]
     assert dump["check"].startswith("bounded + exact")
+    real = "--model", "tiny", "--text", "text.txt", "--dtype", "bfloat16", "--logits-dtype", "f32"
+    found = lpbench("diff", "naive", "fused", *real, "--json").json["comparisons"][0]["worst"]
+    assert found and all(each["text"] == f"w{each['row'] + 1}" for each in found)
+    assert all(each["before"].endswith(f"w{each['row']}") for each in found if each["row"])
 
 
 @pytest.mark.slow

@@ -41,6 +41,10 @@ def _in_chunks(**how: Any) -> EdgeCase:
     return replace(_edge(drawn(211, 8, 2800), **how), options={"chunk_rows": 256})
 
 
+def _adaptable(edge: EdgeCase, **changes: Any) -> EdgeCase:
+    return replace(edge, is_adaptable=True, **changes)
+
+
 def _bad(edge: EdgeCase, *names: str) -> EdgeCase:
     return replace(edge, error_names=names, validation=True)
 
@@ -103,9 +107,9 @@ EDGE_CASES = {
     "confident row with entropy": _edge(_CONFIDENT),
     "large equal logits": replace(_edge("large equal logits", entropy=False), is_exact=True),
     **{name: _edge(name) for name in _SHARED},
-    "boundaries": replace(_edge(drawn(211, 8, 1100, bias=True)), options={"chunk_rows": 256}),
+    "boundaries": _adaptable(_edge(drawn(211, 8, 1100, bias=True)), options={"chunk_rows": 256}),
     "float32 logits": _edge(drawn(1009, 96, 33, values="full", logits_dtype="float32")),
-    "frozen head": _frozen("prime vocab, odd hidden", temperature=0.7),
+    "frozen head": _adaptable(_frozen("prime vocab, odd hidden", temperature=0.7)),
     "frozen head, confident row": _frozen(_CONFIDENT),
     "frozen head, rising logits": _frozen(with_logits([x / 512 for x in range(7000)], [0, 6999])),
     "frozen head, cap and scale": _frozen(_CAPPED),
@@ -117,13 +121,13 @@ EDGE_CASES = {
     "every row ignored": _edge(_SMALL, ignored=1.0),
     "several tokens": _edge(drawn(23, 8, 9), chosen=40),
     "several tokens, some ignored": _edge(_SMALL, _ignore_some_entries, chosen=3),
-    "several tokens, frozen head": _frozen(_SMALL, chosen=3, temperature=0.7),
+    "several tokens, frozen head": _adaptable(_frozen(_SMALL, chosen=3, temperature=0.7)),
     "temperatures, some ignored": _in_chunks(temperature=PER_ROW, ignored=0.25),
     "temperatures, frozen head": _in_chunks(
         temperature=PER_ROW, ignored=0.25, frozen_head=True, entropy=False
     ),
     "temperatures, several tokens": _in_chunks(temperature=PER_ROW, ignored=0.25, chosen=3),
-    "accumulation": replace(_edge(drawn(307, 24, 21, bias=True)), calls=({"backward": ONTO},)),
+    "accumulation": _adaptable(_edge(drawn(307, 24, 21, bias=True)), calls=({"backward": ONTO},)),
     "repeated calls": replace(
         _edge(drawn(307, 24, 21)), calls=({}, {}), then=_build(drawn(307, 24, 21, seed=1))
     ),

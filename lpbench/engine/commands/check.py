@@ -28,6 +28,7 @@ def check_edges(
     dtypes: tuple[str, ...],
     devices: list[Device],
     observer: Observer,
+    batch: int = 0,
 ) -> list[EdgeResult]:
     crew.ask(requests.load, spec)
     edges = crew.ask(requests.list_edges, spec.operation)
@@ -37,10 +38,10 @@ def check_edges(
         if spec.static_weights:  # a process may give it only one head
             crew.stop()
         try:
-            crew.ask(requests.check_edge, spec, name, dtype, device)
+            crew.ask(requests.check_edge, spec, name, dtype, device, batch)
             results.append(EdgeResult(name, dtype, device, "ok"))
         except Fault as fault:
-            is_advice = edges[name] and not spec.is_built_in
+            is_advice = edges[name] and not spec.is_built_in and fault.status != "skipped"
             results.append(
                 EdgeResult(
                     name, dtype, device, "advice" if is_advice else fault.status, fault.reason

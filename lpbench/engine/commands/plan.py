@@ -31,17 +31,27 @@ def plan_case(
 ) -> Plan:
     plans = crew.ask(requests.plan, case, device, wishes, tuning=bool(tune_on))
     crew.stop()
-    return _fastest(crew, case, tune_on, plans, observer) if tune_on and plans[0].fits else plans[0]
+    if not tune_on or not plans[0].fits:
+        return plans[0]
+    names = [" ".join([x.variant, *(f"{n}={v}" for n, v in x.options.items())]) for x in plans]
+    specs = [
+        VariantSpec.plain(name, plan.variant, case.operation, plan.options)
+        for name, plan in zip(names, plans, strict=True)
+    ]
+    return fastest(crew, case, tune_on, plans, specs, observer)
 
 
-def _fastest(crew: Crew, case: Case, device: Device, plans: list[Plan], observer: Observer) -> Plan:
-    """Check, meter and time the plans, and take the fastest that really fits."""
-    specs, tasks = {}, []
-    for plan in plans:
-        name = " ".join([plan.variant, *(f"{key}={value}" for key, value in plan.options.items())])
-        specs[name] = VariantSpec.plain(name, plan.variant, case.operation, plan.options)
-        tasks.append(Task(**case.subject_fields(name, device), case=case, limits={}))
-    side = Side(crew.launcher, crew.setup, specs, Record(observer))
+def fastest(
+    crew: Crew,
+    case: Case,
+    device: Device,
+    plans: list[Plan],
+    specs: list[VariantSpec],
+    observer: Observer,
+) -> Plan:
+    """Check, meter and time each plan's variant, and take the fastest that really fits."""
+    tasks = [Task(**case.subject_fields(each.name, device), case=case, limits={}) for each in specs]
+    side = Side(crew.launcher, crew.setup, {each.name: each for each in specs}, Record(observer))
     inspect_all(tasks, [side], True, observer, lambda: None)
     time_plain(tasks, side, TUNING_PROCESSES, Pace(observer, lambda: None, time.monotonic(), None))
     timed, notes = [], []

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...basics.errors import InputError
 from ...checking.results import WrongOutput
+from ...predicting.source_lines import is_variants
 from ...predicting.threads import follow_new_threads
 from ...runs.parts import Status
 from ..protocol import Fault, Fork, Reply, Request, Setup
@@ -83,6 +84,7 @@ def describe_error(error: BaseException) -> str:
     text = re.sub(r"\[enforce fail.*?Allocator: ", "", " ".join(str(error).split()))[:400]
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not re.search(r"/torch/|^<", frame.filename)]
+    own = [frame for frame in own if is_variants(frame.filename)] or own
     place = (
         f" at {Path(own[-1].filename).name}:{own[-1].lineno}"
         if own and not isinstance(error, SyntaxError)

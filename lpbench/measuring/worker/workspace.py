@@ -12,6 +12,7 @@ from ...basics.cards import CARDS
 from ...basics.devices import CPU, Device
 from ...basics.errors import InputError
 from ...basics.units import format_bytes
+from ...checking.differences import Answers
 from ...operations import operation_named
 from ...operations.calling import Bound, Call, Loaded
 from ...operations.verifying import Runner, Trial, call_plainly
@@ -50,6 +51,7 @@ class Workspace:
         self.headroom = Headroom()
         self.counts: Counter[str] = Counter()
         self.refused: dict[str, Unpredictable] = {}  # variants that need a card to be imported
+        self.answers: dict[str, Answers] = {}  # for `diff`
         self._done: set[object] = set()
         self._variants: dict[str, Loaded] = {}
         self._held: dict[tuple[bool, str], _Held] = {}  # one for each kind of values
@@ -164,7 +166,7 @@ class Workspace:
     def _hold(self, job: Job) -> _Held:
         case, device = job.case, job.device
         slot = bool(case.path), case.values
-        wanted = dataclasses.replace(case, k=0)  # k has no part in the inputs
+        wanted = dataclasses.replace(case, k=0, batch=0)  # they have no part in the inputs
         held = self._held.get(slot)
         if held and (held.case, held.device) == (wanted, device):
             return held

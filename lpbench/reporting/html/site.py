@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
 
 from ...basics import units
 from ...basics.files import write_atomically
@@ -19,8 +18,8 @@ from ..headline import tally
 from ..report import Report
 from . import palette, plots, views
 from .history_plots import history_plots, run_name
+from .templates import ASSETS, environment
 
-_ASSETS = Path(__file__).parent / "assets"
 _OUR_PAGES = re.compile(r"case-[0-9a-f]{12}\.html|history\.html")
 
 
@@ -39,7 +38,7 @@ def write_site(report: Report, folder: Path) -> Path:
         written.add(name)
 
     for name in ("style.css", "table.js"):
-        write_atomically(folder / name, (_ASSETS / name).read_bytes(), durable=False)
+        write_atomically(folder / name, (ASSETS / name).read_bytes(), durable=False)
     for rows in report.cases.values():
         write(views.case_page(rows[0].new), "case.html", rows=rows)
     series = find_series(report.history)
@@ -68,15 +67,7 @@ def write_site(report: Report, folder: Path) -> Path:
 
 
 def _templates(report: Report, looks: dict[str, palette.Look]) -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-        finalize=lambda value: value if isinstance(value, Markup) else wording.printable(value),
-    )
+    templates = environment()
     templates.globals.update(
         report=report,
         looks=looks,

@@ -16,8 +16,9 @@ from .buffers import PRODUCT_TOKENS, Buffers
 from .describing import ABSENT, layer_of, matrix_of
 from .dots import DOT_ROWS
 from .huge_pages import ask_for_huge_pages
-from .layout import Block, Selection, Share
+from .layout import PART_TOKENS, Block, Layer, Selection, Share
 from .native_half import use_one_thread
+from .normalising import LOWEST, logprobs_of, merge_parts
 
 
 def score_blocks(
@@ -33,7 +34,7 @@ def score_blocks(
         ask_for_huge_pages(output)
     # Threads of the call's own: callers on several threads share nothing, and a fork is safe.
     with ThreadPoolExecutor(buffers.threads) as pool:
-        scorer = _Scorer(head, k, buffers, pool)
+        scorer = _Scorer(head, layer_of(head, hidden), k, buffers, pool)
         ids, logprobs, ranks = (output.numpy() for output in outputs)
         for part in spans(len(hidden), buffers.rows):
             ids[part, 0] = token_ids.numpy()[part]
@@ -45,10 +46,12 @@ def score_blocks(
 class _Scorer:
     """One call's state. It fills and merges with numpy, so torch's thread pool stays asleep."""
 
-    def __init__(self, head: Head, k: int, buffers: Buffers, pool: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, head: Head, layer: Layer, k: int, buffers: Buffers, pool: ThreadPoolExecutor
+    ) -> None:
         self.head, self.k, self.buffers, self.pool = head, k, buffers, pool
         self.by_torch = buffers.products.numel() > 0
-        self.layer = layer_of(head)
+        self.layer = layer
         # Lanes and tokens past the end are computed and ignored. Left as they were allocated,
         # they could hold denormals, which are slow.
         for buffer in (buffers.staging, buffers.tile, buffers.scored, buffers.inverse):
@@ -66,7 +69,7 @@ class _Scorer:
         self, hidden: Tensor, ids: np.ndarray, logprobs: np.ndarray, ranks: np.ndarray
     ) -> None:
         buffers, rows = self.buffers, len(hidden)
-        by_dot = rows <= DOT_ROWS and self.head.weight.stride(1) == 1
+        by_dot = rows <= DOT_ROWS and self.head.weight.stride(1) == 1 and not buffers.is_invariant
         block = Block._make(
             [rows, by_dot, *(getattr(buffers, name).numpy() for name in Block._fields[2:])]
         )
@@ -75,13 +78,15 @@ class _Scorer:
         # At k = vocab the logits wait in the output that they will be sorted into.
         in_place = self.k == self.head.vocab
         dense = logprobs if in_place else buffers.dense.numpy()
+        maxima, totals = buffers.maximum.numpy(), buffers.total.numpy()
+        maxima.fill(LOWEST)
+        totals.fill(0)
         self._on_threads(lambda thread: self._scan(thread, hidden, block, dense, int(in_place)))
 
         ranks[:] = buffers.ranks.numpy()[:, :rows].sum(0)
-        normaliser = self._merge_normalisers(rows)
-        with np.errstate(all="ignore"):
-            maximum, inverse, log_total = normaliser.T
-            logprobs[:, 0] = (block.scored[:rows] - maximum) * inverse - log_total
+        normaliser = buffers.normaliser.numpy()[:rows]
+        merge_parts(maxima, totals, block.inverse, normaliser)
+        logprobs[:, :1] = logprobs_of(block.scored[:rows, None], normaliser)
 
         def sort(thread: int) -> None:
             part = slice(*self._part(rows, thread))
@@ -102,12 +107,18 @@ class _Scorer:
         self, thread: int, hidden: Tensor, block: Block, dense: np.ndarray, dense_start: int
     ) -> None:
         share = self.shares[thread]
-        share.maximum.fill(kernels.LOWEST)
         share.threshold.fill(np.nan)
-        for running in (share.total, share.ranks, share.filled):
+        for running in (share.ranks, share.filled):
             running.fill(0)
-        start, stop = self._part(self.head.vocab, thread)
         keep = self.selection, dense, dense_start
+        if self.buffers.is_invariant:
+            maxima, totals = self.buffers.maximum.numpy(), self.buffers.total.numpy()
+            for part in range(*self._part(len(maxima), thread)):
+                own = share._replace(maximum=maxima[part], total=totals[part])
+                start, stop = part * PART_TOKENS, min((part + 1) * PART_TOKENS, self.head.vocab)
+                kernels.scan(self.layer, block, own, start, stop, ABSENT, *keep)
+            return
+        start, stop = self._part(self.head.vocab, thread)
         if not self.by_torch:
             kernels.scan(self.layer, block, share, start, stop, ABSENT, *keep)
             return
@@ -119,16 +130,6 @@ class _Scorer:
                 products = products.view(last - first, block.rows)
                 torch.mm(self.head.weight[first:last], hidden.T, out=products)
                 kernels.scan(self.layer, block, share, first, last, matrix_of(products), *keep)
-
-    def _merge_normalisers(self, rows: int) -> np.ndarray:
-        normaliser = self.buffers.normaliser.numpy()[:rows]
-        maxima = self.buffers.maximum.numpy()[:, :rows]
-        normaliser[:, 0], normaliser[:, 1] = maxima.max(0), self.buffers.inverse.numpy()[:rows]
-        with np.errstate(all="ignore"):  # a row that holds NaN or +inf comes out as NaN
-            shares = np.exp((maxima - normaliser[:, 0]) * normaliser[:, 1])
-            normaliser[:, 2] = np.log((self.buffers.total.numpy()[:, :rows] * shares).sum(0))
-        normaliser[maxima.max(0) == kernels.LOWEST, 2] = np.nan  # and so does one of only -inf
-        return normaliser
 
     def _part(self, count: int, thread: int) -> tuple[int, int]:
         threads = self.buffers.threads

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..head import Head
-from .layout import DEPTH, LANES, RADIX_BITS, TILE_TOKENS
+from .layout import DEPTH, LANES, PART_TOKENS, RADIX_BITS, TILE_TOKENS
 
 BLOCK_ROWS = 256  # enough arithmetic to hide reading the weights once a block
 THREAD_TOKENS = 1024  # fewer are not worth a thread's start
@@ -23,6 +23,7 @@ class Buffers:
     rows: int  # in a block
     threads: int
     sorts: bool
+    is_invariant: bool
     hidden: Tensor
     tokens: Tensor
     scored: Tensor
@@ -30,7 +31,7 @@ class Buffers:
     normaliser: Tensor  # [row, (maximum, inverse temperature, log of the total)]
     staging: Tensor
     tile: Tensor
-    maximum: Tensor
+    maximum: Tensor  # this and the next have an entry for each part of the vocabulary
     total: Tensor
     ranks: Tensor
     threshold: Tensor
@@ -41,9 +42,11 @@ class Buffers:
     products: Tensor  # empty unless torch multiplies
 
 
-def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool) -> Buffers:
+def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool, is_invariant: bool) -> Buffers:
     vocab, width = head.vocab, head.weight.shape[1]
     threads = max(1, min(torch.get_num_threads(), vocab // THREAD_TOKENS))
+    parts = -(-vocab // PART_TOKENS) if is_invariant else threads
+    threads = min(threads, parts)
     sorts = k * SORT_SHARE > vocab
     capacity = k + max(k, 32) if k and not sorts else 0
     most = BLOCK_ROWS
@@ -62,6 +65,7 @@ def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool) -> Buffers:
         rows=rows,
         threads=threads,
         sorts=sorts,
+        is_invariant=is_invariant,
         hidden=new(f32, lanes * (width + width % 2)),
         tokens=new(i64, lanes),
         scored=new(f32, lanes),
@@ -69,8 +73,8 @@ def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool) -> Buffers:
         normaliser=new(f64, rows, 3),
         staging=new(f32, threads, TILE_TOKENS * DEPTH),
         tile=new(f32, threads, TILE_TOKENS * lanes),
-        maximum=new(f32, threads, lanes),
-        total=new(f64, threads, lanes),
+        maximum=new(f32, parts, lanes),
+        total=new(f64, parts, lanes),
         ranks=new(i64, threads, lanes),
         threshold=new(f32, threads, lanes),
         filled=new(i64, threads, lanes),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..head import Head, dtype_of_logits
 from .layout import BFLOAT16, FLOAT16, FLOAT32, Layer, Matrix
+from .vectors import MULTIPLIES_PAIRS
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 ABSENT = Matrix(0, 0, 0, FLOAT32)
@@ -18,7 +19,7 @@ def matrix_of(tensor: Tensor | None) -> Matrix:
     return Matrix(tensor.data_ptr(), *steps, _KINDS[tensor.dtype])
 
 
-def layer_of(head: Head) -> Layer:
+def layer_of(head: Head, hidden: Tensor) -> Layer:
     return Layer(
         matrix_of(head.weight),
         matrix_of(head.bias),
@@ -26,4 +27,5 @@ def layer_of(head: Head) -> Layer:
         float(head.softcap or 0),
         float(head.scale),
         _KINDS[dtype_of_logits(head)],
+        MULTIPLIES_PAIRS and hidden.dtype == head.weight.dtype == torch.bfloat16,
     )

@@ -10,14 +10,21 @@ from .native_half import torch_multiplies
 
 
 def fused_cpu(
-    hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature = 1.0
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    k: int,
+    temperature: Temperature = 1.0,
+    *,
+    batch_invariant: bool = False,
 ) -> Outputs:
     """On `meta` tensors it only allocates, which is how its CPU peak is predicted."""
     check_tokens(token_ids, head.vocab)
     rows = len(hidden)
     outputs = allocate_outputs(rows, k, hidden.device)
     if rows:
-        buffers = allocate_buffers(rows, head, k, torch_multiplies(dtype_of_logits(head), rows))
+        by_torch = not batch_invariant and torch_multiplies(dtype_of_logits(head), rows)
+        buffers = allocate_buffers(rows, head, k, by_torch, batch_invariant)
         if not hidden.is_meta:
             from .blocks import score_blocks  # imports numba, which the other variants never need
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arithmetic import exp
 from .coarse_sort import Words, coarse_sort
 from .compiling import helper, kernel
 from .layout import (
@@ -21,17 +20,16 @@ from .layout import (
     Selection,
     Share,
 )
+from .normalising import add_exponentials
 from .projection import PANEL, finish_logits, multiply, pack_hidden, widen
 from .selection import keep_best, logit_of, pack, radix_sort
 from .vectors import at_least, lane, lanes_above, load, lowest_bit, splat, where_less
-
-LOWEST = float(np.finfo(np.float32).min)  # as a starting maximum, -inf less it is not NaN
 
 
 @kernel
 def prepare(layer: Layer, hidden: Matrix, block: Block, share: Share) -> None:
     """Pack the rows and find their scored logits, by the same sums that `scan` will take."""
-    pack_hidden(hidden, layer.width, block)
+    pack_hidden(hidden, layer, block)
     one: Any = np.int64(1)  # a literal would compile the helpers a second time
     for row in range(block.rows):
         panel, token = row // LANES, block.tokens[row]
@@ -48,17 +46,9 @@ def _accumulate(logits: Floats, count: int, base: int, block: Block, share: Shar
         x = load(logits, at)
         maximum = where_less(maximum, x, x, maximum)
         ranks = ranks + at_least(x, scored)
-    total, inverse = splat(0.0), load(block.inverse, base)
-    for at in range(0, count * LANES, LANES):
-        total = total + exp((load(logits, at) - maximum) * inverse)
+    add_exponentials(logits, count, base, maximum, block.inverse, share.maximum, share.total)
     for i in range(LANES):
-        row, highest = base + i, lane(maximum, i)
-        if highest > share.maximum[row]:
-            fall = np.float64(share.maximum[row]) - highest
-            share.total[row] *= math.exp(fall * block.inverse[row])
-            share.maximum[row] = highest
-        share.total[row] += lane(total, i)
-        share.ranks[row] += int(lane(ranks, i))
+        share.ranks[base + i] += int(lane(ranks, i))
 
 
 @helper

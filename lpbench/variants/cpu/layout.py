@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 LANES = 16  # rows in a panel: one AVX-512 vector, two of AVX2, four of NEON
 TILE_TOKENS = 96  # staged weights (96 KiB) and a tile of logits (96 KiB at most) share L2
 DEPTH = 256  # hidden values multiplied at a time: a panel of them is 16 KiB, half of L1
+PART_TOKENS = 16 * TILE_TOKENS  # summed apart with `batch_invariant`, whoever takes them
 RADIX_BITS = 11  # three digits cover a float32, two cover a half-precision value
 
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
@@ -37,6 +38,7 @@ class Layer(NamedTuple):
     softcap: float  # 0 for none
     scale: float
     rounding: int  # the logits' kind
+    in_pairs: bool  # panels and staged weights hold two bfloat16 in the place of each float32
 
 
 class Block(NamedTuple):

@@ -1,5 +1,6 @@
 """The innermost matrix product, with its sums held in registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -10,12 +11,14 @@ from .vectors import (
     FLOATS,
     HAS_AVX512,
     I64,
+    MULTIPLIES_PAIRS,
     Builder,
     Value,
     array,
     integer,
     load,
     multiply_add,
+    multiply_add_pairs,
     prefetch,
     primitive,
     save,
@@ -29,7 +32,12 @@ UNROLL = 2
 
 
 def strip_product(
-    panels: int, token_step: int = DEPTH, step: int = 1, unroll: int = UNROLL, jump: int = UNROLL
+    panels: int,
+    token_step: int = DEPTH,
+    step: int = 1,
+    unroll: int = UNROLL,
+    jump: int = UNROLL,
+    add: Callable[..., Value] = multiply_add,
 ) -> Any:
     """`tile += staging @ hidden` for `STRIP_TOKENS` tokens and `panels` panels of rows.
 
@@ -77,7 +85,7 @@ def strip_product(
                     weight = splat(b, b.load(b.gep(run, [I64(token * token_step + turn * step)])))
                     for panel in range(panels):
                         total = sums[panel, token]
-                        b.store(multiply_add(b, weight, rows[panel], b.load(total)), total)
+                        b.store(add(b, weight, rows[panel], b.load(total)), total)
         for key, place in places.items():
             save(b, tile, place, b.fadd(load(b, tile, place), b.load(sums[key])))
 
@@ -86,3 +94,5 @@ def strip_product(
 
 wide_product = strip_product(STRIP_PANELS)
 narrow_product = strip_product(1)
+_FOR_PAIRS = multiply_add_pairs if MULTIPLIES_PAIRS else multiply_add  # which is then never run
+wide_pairs, narrow_pairs = (strip_product(each, add=_FOR_PAIRS) for each in (STRIP_PANELS, 1))

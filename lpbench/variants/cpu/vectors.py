@@ -24,6 +24,8 @@ _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 HAS_AVX512 = "+avx512f" in _FEATURES.split(",")
+# Only AMD's CPUs, the ones with SSE4a, multiply pairs of bfloat16 faster than float32.
+MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(_FEATURES.split(","))
 _CONVERTS_HALF = "+f16c" in _FEATURES.split(",") or platform.machine() in ("aarch64", "arm64")
 
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -129,6 +131,12 @@ def save(b: Builder, data: Value, index: Value, x: Value) -> None:
 @primitive(vector(vector, vector, vector))
 def multiply_add(b: Builder, x: Value, y: Value, z: Value) -> Value:
     return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
+
+
+def multiply_add_pairs(b: Builder, x: Value, y: Value, z: Value) -> Value:
+    """Each lane of `x` and `y` holds two bfloat16, and both products are added in float32."""
+    pairs = b.bitcast(x, INTS), b.bitcast(y, INTS)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, z, *pairs)
 
 
 @primitive(vector(vector, vector, vector, vector))

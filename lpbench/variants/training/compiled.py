@@ -18,11 +18,16 @@ _LIBRARY = __name__.partition(".")[0]  # another revision of this package has an
 
 
 def as_operator(
-    hidden: Tensor, head: Head, token_ids: Tensor, inverse: Tensor, takes_direction: bool
+    hidden: Tensor,
+    head: Head,
+    token_ids: Tensor,
+    inverse: Tensor,
+    takes_direction: bool,
+    is_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     tensors = hidden, head.weight, head.bias, token_ids, inverse
     settings = head.vocab, head.softcap, float(head.scale), head.logits_dtype
-    logprobs, entropy, *_ = _forward(*tensors, *settings, takes_direction)
+    logprobs, entropy, *_ = _forward(*tensors, *settings, is_invariant, takes_direction)
     return logprobs, entropy
 
 
@@ -37,12 +42,15 @@ def _forward(
     softcap: float | None,
     scale: float,
     logits_dtype: torch.dtype | None,
+    is_invariant: bool,
     takes_direction: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     head, rows = Head(weight, bias, vocab, softcap, scale, logits_dtype), Rows.of(token_ids)
     with without_autocast(hidden):
         batch = passes.batch_of(hidden, head, token_ids, inverse, rows)
-        *scores, sums = passes.forward(passes.route_for(hidden), batch, takes_direction, False)
+        *scores, sums = passes.forward(
+            passes.route_for(hidden), batch, takes_direction, False, is_invariant
+        )
     direction = rows.spread(sums.direction) if takes_direction else sums.direction
     return (*scores, *map(rows.spread, sums[:4]), direction)  # type: ignore[return-value]
 
@@ -92,7 +100,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 def _gradients(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
     found = iter(_backward(*tensors[:5], [*tensors[5:]], [*upstream[:2]], needs, *ctx.settings))
-    return *(next(found) if each else None for each in needs), *[None] * 7
+    return *(next(found) if each else None for each in needs), *[None] * 8
 
 
 _forward.register_autograd(_gradients, setup_context=_save)

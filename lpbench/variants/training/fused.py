@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..contract import check_option, check_shapes
+from ..contract import check_invariance, check_option, check_shapes
 from ..cpu.training.driver import CpuRoute
 from ..cuda.training.driver import route_name
 from ..head import Head, describe
@@ -30,7 +30,7 @@ class _Fused(torch.autograd.Function):
         inverse: Tensor,
         head: Head,
         route: Route,
-        modes: tuple[bool, bool],
+        modes: tuple[bool, bool, bool],
     ) -> tuple[Tensor, Tensor]:
         rows = Rows.of(token_ids)
         with without_autocast(hidden):
@@ -68,6 +68,7 @@ def by_route(
     entropy: bool,
     *,
     keep_logits: bool = False,
+    batch_invariant: bool = False,
 ) -> Scores:
     check_shapes(hidden, head, token_ids, several=True)
     if hidden.dim() != 2:
@@ -75,15 +76,18 @@ def by_route(
     if isinstance(temperature, Tensor) and temperature.shape != hidden.shape[:1]:
         raise ValueError(f"temperature must be [rows], not {describe(temperature)}")
     check_option("keep_logits", keep_logits)
+    check_invariance(batch_invariant, hidden.is_cpu or isinstance(route, CpuRoute))
     tensors = hidden, head.weight, head.bias
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
     is_frozen = needs[0] and not needs[1] and not needs[2]
     takes_direction = is_frozen and not entropy and as_columns(token_ids).shape[1] == 1
     inverse = inverses(temperature, len(hidden), hidden.device)
     if torch.compiler.is_compiling():
-        logprobs, entropies = as_operator(hidden, head, token_ids, inverse, takes_direction)
+        logprobs, entropies = as_operator(
+            hidden, head, token_ids, inverse, takes_direction, batch_invariant
+        )
     else:
-        modes = takes_direction, keep_logits and any(needs) and not takes_direction
+        modes = takes_direction, keep_logits and any(needs) and not takes_direction, batch_invariant
         logprobs, entropies = _Fused.apply(  # type: ignore[no-untyped-call]
             *tensors, token_ids, inverse, head, route or passes.route_for(hidden), modes
         )
@@ -93,7 +97,7 @@ def by_route(
 def _compile() -> None:
     hidden, ids = torch.ones(2, 8, requires_grad=True), torch.zeros(2, dtype=torch.int64)
     with torch.enable_grad():
-        logprobs, _ = fused(hidden, Head(torch.ones(64, 8)), ids, 1.0, True)
+        logprobs, _ = fused(hidden, Head(torch.ones(64, 8)), ids, 1.0, True, batch_invariant=True)
         torch.autograd.grad(logprobs.sum(), hidden)
 
 
@@ -109,6 +113,8 @@ def fused(
     entropy: bool,
     *,
     keep_logits: bool = False,
+    batch_invariant: bool = False,
 ) -> Scores:
     """`keep_logits` saves backward a projection. `meta` tensors follow the CUDA route."""
-    return by_route(None, hidden, head, token_ids, temperature, entropy, keep_logits=keep_logits)
+    options = {"keep_logits": keep_logits, "batch_invariant": batch_invariant}
+    return by_route(None, hidden, head, token_ids, temperature, entropy, **options)

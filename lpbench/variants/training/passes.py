@@ -26,7 +26,7 @@ def batch_of(hidden: Tensor, head: Head, token_ids: Tensor, inverse: Tensor, row
 
 
 def forward(
-    route: Route, batch: Batch, takes_direction: bool, keeps_logits: bool
+    route: Route, batch: Batch, takes_direction: bool, keeps_logits: bool, is_invariant: bool
 ) -> tuple[Tensor, Tensor, Sums]:
     """The logprobs [rows, K], the entropy, and what backward needs."""
     count, width = len(batch.tokens), batch.hidden.shape[1]
@@ -39,6 +39,10 @@ def forward(
         direction=batch.inverse.new_empty(count * takes_direction, width),
         logits=zeros(0),
     )
+    if count and is_invariant:
+        scores = zeros(batch.tokens.shape), zeros(count)
+        sums = sums._replace(logits=CpuRoute().forward(batch, sums, keeps_logits, scores))
+        return batch.rows.spread(scores[0]), batch.rows.spread(scores[1]), sums
     if count:
         sums = sums._replace(logits=route.forward(batch, sums, keeps_logits))
     softmax, rows = Softmax(batch, sums), batch.rows

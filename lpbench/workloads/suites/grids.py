@@ -46,6 +46,7 @@ class _Axes:
     seed: Many[Natural] = ()
     values: Many[_Values] = ()
     rows: Many[Annotated[int, read_by(parse_rows)]] = ()
+    batch: Many[Annotated[int, read_by(parse_rows)]] = ()
     k: Many[Annotated[int, read_by(parse_k)]] = ()
     frozen_head: Many[Flag] = ()
     ignored: Many[Annotated[float, read_by(parse_ignored)]] = ()
@@ -84,12 +85,14 @@ class Grid:
             if self.trains:
                 how = {key: fields.pop(key) for key in _TRAINING_ONLY if key in fields}
                 fields |= {"k": 0, "training": Training(**how)}
-            if whole is None:
-                yield Case(**fields)
-            elif fields.get("rows", 0) > whole.rows:
+            if whole and fields.get("rows", 0) > whole.rows:
                 raise InputError(f"rows = {fields['rows']}, but the source has only {whole.rows}")
-            else:
-                yield dataclasses.replace(whole, **fields)
+            case = dataclasses.replace(whole, **fields) if whole else Case(**fields)
+            if case.batch and case.rows % case.batch:
+                raise InputError(
+                    f"batch = {case.batch} does not divide {case.rows} rows; change one of the two"
+                )
+            yield case
 
 
 def make_grid(table: GridTable, folder: Path, contract: Contract) -> Grid:

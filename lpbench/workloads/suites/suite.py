@@ -1,6 +1,6 @@
 """Suite files: finding, reading and expanding them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,7 +49,8 @@ class Suite:
     path: Path
     digest: str
     operation: str
-    variants: dict[str, VariantSpec]
+    entries: dict[str, VariantSpec]  # as they are written
+    variants: dict[str, VariantSpec]  # with one for each combination of a sweep
     grids: tuple[Grid, ...]
     threads: int | None  # torch's default if None
     devices: tuple[Device, ...]  # every available one if empty
@@ -62,6 +63,14 @@ class Suite:
     @property
     def name(self) -> str:
         return self.path.stem
+
+    def batch_of(self, name: str) -> int:
+        """The first that a variant or an entry is measured with; 0 if its rows may come flat."""
+        spec = self.entries.get(name)
+        names = {each.name for each in spec.swept()} if spec else {name}
+        grids = [grid for grid in self.grids if not grid.variants or names & {*grid.variants}]
+        batches = [grid.axes.get("batch", (0,))[0] for grid in grids]
+        return batches[0] if batches and all(batches) else 0
 
     def expand(
         self, sources: dict[Source, Case], predicted: bool = False
@@ -102,7 +111,10 @@ def find_suite(name: str | None) -> Path:
 
 def read_suite(path: Path, folder: Path | None = None) -> Suite:
     """Paths in it are relative to `folder`, by default its own."""
-    text = read_text(path, MOST_BYTES)
+    return parse_suite(read_text(path, MOST_BYTES), path, folder)
+
+
+def parse_suite(text: str, path: Path, folder: Path | None = None) -> Suite:
     with located(path):
         table = decode(_SuiteTable, parse_toml(text), by_hand=True)
         return _make_suite(path, text, table, folder or path.resolve().parent)
@@ -117,17 +129,23 @@ def _make_suite(path: Path, text: str, table: _SuiteTable, folder: Path) -> Suit
         raise InputError(
             "variants: the table is empty; list some, or remove it to run the built-in ones"
         )
-    variants, grids = {}, []
+    entries, variants, grids = {}, {}, []
     for name, entry in (table.variants or {each: {} for each in contract.built_in.names}).items():
         with located(f"variants: {name!r}"):
-            variants[name] = parse_variant(name, entry, folder, contract)
+            entries[name] = parse_variant(name, entry, folder, contract)
+            for spec in entries[name].swept():
+                if spec.name in variants:
+                    raise InputError(f"two variants are named {spec.name}; rename one")
+                variants[spec.name] = spec
     for number, grid_table in enumerate(table.grid, 1):
         with located(f"grid: entry {number}"):
-            grids.append(make_grid(grid_table, folder, contract))
+            grid = make_grid(grid_table, folder, contract)
+            grids.append(replace(grid, variants=_swept_names(grid.variants, entries)))
     suite = Suite(
         path=path,
         digest=text_digest(text),
         operation=contract.name,
+        entries=entries,
         variants=variants,
         grids=tuple(grids),
         threads=table.threads,
@@ -152,3 +170,9 @@ def _make_suite(path: Path, text: str, table: _SuiteTable, folder: Path) -> Suit
         if count > most:
             raise InputError(f"asks for {count:,} {what}, over the limit of {most:,}; use fewer")
     return suite
+
+
+def _swept_names(names: tuple[str, ...], entries: dict[str, VariantSpec]) -> tuple[str, ...]:
+    """An entry's name stands for its whole sweep."""
+    groups = ([x.name for x in entries[n].swept()] if n in entries else [n] for n in names)
+    return once_each(tuple(name for group in groups for name in group))

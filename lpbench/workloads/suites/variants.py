@@ -1,6 +1,7 @@
 """An entry of a suite's `[variants]`."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,11 +9,13 @@ from typing import Annotated, Any
 from ...basics.errors import InputError, located
 from ...basics.records import decode, read_by
 from ..contracts import PROMPT, Contract
-from ..specs import VariantSpec
+from ..specs import VariantSpec, parse_precision
 from .policy import SomeLimits
-from .values import Devices, Dtype, Flag, Many, Text, once_each, path_in
+from .signatures import parse_args, parse_returns
+from .values import Devices, Flag, Many, Text, once_each, path_in
 
 FLOOR = "floor"  # the bare projection
+MOST_SWEPT = 1000
 
 
 def _check_options(value: object) -> object:
@@ -23,17 +26,31 @@ def _check_options(value: object) -> object:
     return value
 
 
+def _parse_sweep(table: object) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(_check_options(table), dict):
+        raise InputError("write it like { chunk_size = [512, 2048] }")
+    assert isinstance(table, dict)
+    lists = {key: each if isinstance(each, list) else [each] for key, each in table.items()}
+    if not 0 < (count := math.prod(map(len, lists.values()))) <= MOST_SWEPT:
+        raise InputError(f"it has {count:,} combinations; give 1 to {MOST_SWEPT:,}")
+    return {key: tuple({str(x): x for x in each}.values()) for key, each in lists.items()}
+
+
 @dataclass(frozen=True)
 class _VariantTable:
     use: Text = ""
     options: Annotated[dict[str, Any], read_by(_check_options)] = field(default_factory=dict)
-    takes: str = VariantSpec.takes
+    sweep: Annotated[dict[str, Any], read_by(_parse_sweep)] = field(default_factory=dict)
+    args: Annotated[dict[str, Any], read_by(parse_args)] = field(default_factory=dict)
+    returns: Many[str] = ()
+    takes: str | None = None
     outputs: Many[str] = ()
-    precision: Dtype = VariantSpec.precision
+    precision: Annotated[str, read_by(parse_precision)] = VariantSpec.precision
     exact: Flag = VariantSpec.exact
     mutates_input: Flag = VariantSpec.mutates_input
     static_weights: Flag = VariantSpec.static_weights
     reuses_outputs: Flag = VariantSpec.reuses_outputs
+    batch_invariant: Flag = VariantSpec.batch_invariant
     devices: Devices = ()
     requires: Many[Text] = ()
     limits: SomeLimits = field(default_factory=dict)
@@ -48,15 +65,28 @@ def parse_variant(
     table = decode(_VariantTable, {"use": value} if isinstance(value, str) else value, by_hand=True)
     fields: dict[str, Any] = dict(vars(table), operation=contract.name)
     fields["devices"] = once_each(table.devices)
-    with located("takes"):
-        fields["takes"] = contract.parse_takes(table.takes)
-    with located("outputs"):
-        fields["outputs"] = contract.parse_outputs(table.outputs or contract.outputs)
     target = _parse_use(fields.pop("use") or name, folder, contract)
-    spec = VariantSpec(name, **(fields | target))
-    if spec.is_built_in and spec.declared.keys() & {"takes", "outputs"}:
-        raise InputError("a built-in variant has the plain contract; remove takes and outputs")
+    spec = VariantSpec(name, **(fields | _signature(table, contract) | target))
+    own = [key for key in ("args", "returns", "takes", "outputs") if key in spec.declared]
+    if spec.is_built_in and own:
+        keys = "takes and outputs" if own[0] in ("takes", "outputs") else "args and returns"
+        raise InputError(f"a built-in variant has the plain contract; remove {keys}")
+    if "token_ids" not in spec.arguments and spec.outputs != ("entropy",):
+        raise InputError('args: add "token_ids", which only the entropy can do without')
     return spec
+
+
+def _signature(table: _VariantTable, contract: Contract) -> dict[str, Any]:
+    for new, old in (("args", "takes"), ("returns", "outputs")):
+        if getattr(table, new) and getattr(table, old):
+            raise InputError(f"{old} follows from {new}; remove {old}")
+    with located("takes"):
+        takes = contract.parse_takes(VariantSpec.takes if table.takes is None else table.takes)
+    with located("outputs"):
+        outputs = contract.parse_outputs(table.outputs or contract.outputs)
+    with located("returns"):
+        returns = parse_returns(table.returns, contract) if table.returns else {}
+    return {"args": (), "takes": takes, "outputs": outputs} | table.args | returns
 
 
 def _parse_use(use: str, folder: Path, contract: Contract) -> dict[str, Any]:

@@ -20,8 +20,11 @@ from ....predicting.source_lines import describe_line
 from ....runs.parts import Holder
 
 
-def take_census(modules: list[ModuleType]) -> dict[str, tuple[Holder, ...]]:
-    """By device. What only a library refers to is that library's start-up, and is left out."""
+def take_census(modules: list[ModuleType], built: object = None) -> dict[str, tuple[Holder, ...]]:
+    """By device. What only a library refers to is that library's start-up, and is left out.
+
+    `built` is the variant, if it was made from a class.
+    """
     names = {module.__name__ for module in modules}
     seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
     found: defaultdict[str, dict[int, Holder]] = defaultdict(dict)
@@ -32,6 +35,9 @@ def take_census(modules: list[ModuleType]) -> dict[str, tuple[Holder, ...]]:
             ):
                 holder = Holder(kind, size, *_assignment(module, name))
                 found[device].setdefault(address, holder)
+    for device, address, kind, size in _blocks(built, names, seen):
+        holder = Holder(kind, size, type(built).__name__, "its constructor")
+        found[device].setdefault(address, holder)
     return {
         device: summed(holders.values())
         for device, holders in found.items()

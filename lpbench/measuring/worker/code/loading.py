@@ -3,20 +3,20 @@
 import importlib
 import importlib.machinery
 import importlib.util
-import inspect
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .... import variants
-from ....basics.errors import InputError, located, unknown
+from ....basics.errors import InputError, located
 from ....basics.files import require_file, text_digest
 from ....operations.calling import Loaded
 from ....workloads.specs import VariantSpec
 from ...protocol import Fault, Tree
+from .callables import check_signature, is_built, make_callable, named_in
 from .redirecting import Redirector, within
 
 _ALIAS = "lpbench_revision_variants"
@@ -39,24 +39,24 @@ class Loader:
         self._folders: set[Path] = set()
 
     def load(self, spec: VariantSpec) -> Loaded:
+        target, head_type = self.find(spec)
+        with located(f"variant {spec.name!r}"):
+            function = make_callable(target, spec.options)
+            check_signature(function, spec, is_built(target))
+        return Loaded(spec, function, head_type, is_built(target))
+
+    def find(self, spec: VariantSpec) -> tuple[Callable[..., Any], Any]:
+        """The function or class that it names, and the `Head` that goes with it."""
         for name in spec.requires:
             if not _exists(name):
                 raise Fault("skipped", f"{name} is not installed")
         with located(f"variant {spec.name!r}"):
             if spec.is_built_in:
                 package = self._built_in()
-                functions = getattr(package, spec.contract.built_in.table, {})
-                head_type = package.Head
-            else:
-                module = self._file(Path(spec.file)) if spec.file else self._module(spec.module)
-                functions, head_type = vars(module), variants.Head
-                if hasattr(module, spec.function):  # a package may export it lazily
-                    functions = {spec.function: getattr(module, spec.function)}
-            if not callable(functions.get(spec.function)):
-                names = [n for n, value in functions.items() if callable(value) and n[0] != "_"]
-                raise unknown("function", spec.function, names[:20])
-            check_signature(functions[spec.function], spec)
-        return Loaded(spec, functions[spec.function], head_type)
+                table = SimpleNamespace(**getattr(package, spec.contract.built_in.table, {}))
+                return named_in(table, spec.function), package.Head
+            module = self._file(Path(spec.file)) if spec.file else self._module(spec.module)
+            return named_in(module, spec.function), variants.Head
 
     def _built_in(self) -> ModuleType:
         """In lpbench's own repository the variants are the code under test."""
@@ -104,23 +104,6 @@ class Loader:
         if not _exists(name):
             raise InputError(f"no module named {name!r}; install it, or name a file.py:function")
         return importlib.import_module(name)
-
-
-def check_signature(function: Callable[..., Any], spec: VariantSpec) -> None:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # native code need not have one
-        return
-    given = spec.arguments
-    try:
-        signature.bind(*given, **spec.options)
-    except TypeError as error:
-        known = list(signature.parameters)[len(given) :]
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-        for option in () if takes_any else spec.options:
-            if option not in signature.parameters:
-                raise unknown("option", option, known) from None
-        raise InputError(f"it must take ({', '.join(given)}, **options), but: {error}") from None
 
 
 def _exists(name: str) -> bool:

@@ -3,14 +3,18 @@
 from functools import partial
 
 from ....basics.devices import Device
-from ....operations.edge_check import check_edge_case
+from ....operations.edge_check import Unsuited, check_edge_case
 from ....workloads.specs import VariantSpec
+from ...protocol import Fault
 from ..workspace import Workspace
 
 
 def check_edge(
-    workspace: Workspace, spec: VariantSpec, name: str, dtype: str, device: Device
+    workspace: Workspace, spec: VariantSpec, name: str, dtype: str, device: Device, batch: int
 ) -> None:
     variant = workspace.variant(spec, device)
     edge = variant.operation.edge_cases[name]
-    check_edge_case(variant, edge, dtype, device, partial(workspace.run, device))
+    try:
+        check_edge_case(variant, edge, dtype, device, partial(workspace.run, device), batch)
+    except Unsuited as reason:
+        raise Fault("skipped", str(reason)) from None

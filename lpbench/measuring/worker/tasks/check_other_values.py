@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ....checking.results import WrongOutput
+from ....operations.invariance import verify_invariant
 from ....operations.state import StateError
 from ....operations.verifying import Match, Runner, Trial, verify_in_parts
 from ....runs.parts import Error
@@ -25,8 +26,15 @@ def check_other_values(workspace: Workspace, job: Job) -> Error | None:
     with machine_cap(job.device), naming_values(other):
         trial, run = workspace.trial(other), partial(workspace.run, job.device)
         error = error_of(workspace, other, trial, trial.verify(workspace.oracle(other), run), run)
+        check_claim(workspace, other, run)
     cuda.release()
     return error
+
+
+def check_claim(workspace: Workspace, job: Job, run: Runner) -> None:
+    """Of batch invariance, which only full-mantissa inputs can refute."""
+    if job.variant.claims_invariance and _is_full(job):
+        verify_invariant(workspace.trial(job), run, not workspace.setup.memory_limit_bytes)
 
 
 def with_other_values(job: Job) -> Job:
@@ -52,7 +60,7 @@ def error_of(
         return None
     rows = job.case.rows
     calls = min(-(-ERROR_ROWS // rows), MOST_CALLS, MOST_BYTES // max(match.output_bytes, 1))
-    if calls < 2 or job.case.path or job.case.dtype == job.variant.precision == "float32":
+    if calls < 2 or job.case.path or job.case.dtype == trial.bound.spec.precision == "float32":
         return match.error
     oracle = workspace.oracle(job, calls * rows)
     return verify_in_parts(trial, oracle, run).error

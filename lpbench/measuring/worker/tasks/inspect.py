@@ -11,7 +11,8 @@ from ....operations.sharpness import verify_sharpened
 from ....operations.state import verify_changed_in_place
 from ....operations.verifying import Digest, Match, Runner, Trial, copied, digest
 from ....predicting.refusals import Unpredictable
-from ....workloads.contracts import mismatch
+from ....workloads.needs import mismatch
+from ....workloads.specs import VariantSpec
 from ...protocol import Fault, Imported, Inspected, Inspection, Job
 from .. import heap
 from ..code.footprint import Footprint
@@ -19,7 +20,7 @@ from ..guards import machine_cap, require_within
 from ..hardware import cuda
 from ..meters.memory import Meter
 from ..workspace import Workspace
-from .check_other_values import error_of, naming_values, with_other_values
+from .check_other_values import check_claim, error_of, naming_values, with_other_values
 from .predict import predict
 
 PLAIN_CALLS = 4  # as many as the meters make
@@ -30,7 +31,7 @@ MOST_DIFFERING = 2
 def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> Inspected:
     """A variant with static weights still needs `check_other_values`, in another worker."""
     limit = workspace.setup.memory_limit_bytes
-    if reason := mismatch(job.variant.outputs, job.case):
+    if reason := mismatch(job.variant, job.case):
         raise Fault("skipped", reason)
     if job.device.is_predicted:
         try:
@@ -128,18 +129,23 @@ def _check(
         with naming_values(other_job):
             other = verify_changed_in_place(trial, oracle, workspace.oracle(other_job), run)
             error_found = error_found or error_of(workspace, other_job, trial, other, run)
+    check_claim(workspace, job, run)
+    if not job.variant.static_weights:
+        check_claim(workspace, other_job, run)
     trial.probe(run)
     if not job.case.path:
         verify_sharpened(trial, workspace.sharp_oracle(job), run)
     if error_found and first.error:  # on exact inputs, the logits' rounding does not drown these
         error_found = dataclasses.replace(error_found, others=first.error.others)
-    check = _describe(first, other, oracle.inputs.model_logprobs is not None)
+    check = _describe(job.variant, first, other, oracle.inputs.model_logprobs is not None)
     return first, dataclasses.replace(
         figures, check=check, scored_only=first.scored_only, error=error_found
     )
 
 
-def _describe(first: Match, other: Match, has_model: bool) -> str:
+def _describe(spec: VariantSpec, first: Match, other: Match, has_model: bool) -> str:
     kinds = dict.fromkeys("exact" if match.exact else "bounded" for match in (first, other))
     remarks = ["agrees with the model"] * has_model + ["scored token only"] * first.scored_only
+    remarks += ["batch invariant"] * spec.claims_invariance
+    remarks += [f"{name} not checked" for name in spec.unchecked]
     return ", ".join([" + ".join(kinds), *remarks])

@@ -15,9 +15,10 @@ from ..workspace import Workspace
 
 def load(workspace: Workspace, spec: VariantSpec, device: Device = CPU) -> Imported:
     """What it left is this variant's alone only in a worker that has loaded no other."""
-    before = large_blocks_bytes()
+    before, built = large_blocks_bytes(), None
     try:
-        workspace.variant(spec, device)
+        variant = workspace.variant(spec, device)
+        built = variant.function if variant.is_built else None
     except Unpredictable as refusal:  # which is the prediction's to report
         workspace.refused[spec.name] = refusal
     for name, value in spec.options.items() if spec.is_built_in else ():
@@ -26,7 +27,7 @@ def load(workspace: Workspace, spec: VariantSpec, device: Device = CPU) -> Impor
         except ValueError as error:
             raise InputError(f"variant {spec.name!r}: {error}") from None
     entry = sys.modules.get(spec.module)
-    holders = take_census([*workspace.sources.own_modules(), *filter(None, [entry])])
+    holders = take_census([*workspace.sources.own_modules(), *filter(None, [entry])], built)
     native = large_blocks_bytes() - before - sum(each.size_bytes for each in holders.get("cpu", ()))
     file = spec.file or getattr(entry, "__file__", None) or ""
     return Imported(holders, max(0, native), workspace.sources.is_outside(file))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...training.records import Batch
 from ..buffers import THREAD_TOKENS
-from ..layout import DEPTH, LANES, TILE_TOKENS
+from ..layout import DEPTH, LANES, PART_TOKENS, TILE_TOKENS
 from .layout import BLOCK_ROWS, GROUP, SPAN_ELEMENTS, SPAN_TOKENS, WRITTEN
 
 
@@ -22,6 +22,8 @@ class Buffers:
     staging: Tensor  # this and the next two have an entry for each thread
     tile: Tensor
     product: Tensor
+    maxima: Tensor  # [span, row], with `batch_invariant`
+    totals: Tensor
 
 
 def whole(count: int, size: int) -> int:
@@ -34,13 +36,15 @@ def block_rows(count: int) -> int:
 
 
 def allocate_buffers(
-    batch: Batch, summed_blocks: int, trains_head: bool, has_span: bool
+    batch: Batch, summed_blocks: int, trains_head: bool, has_span: bool, is_invariant: bool = False
 ) -> Buffers:
     vocab, width = batch.head.vocab, batch.hidden.shape[1]
     rows, columns = block_rows(len(batch.tokens)), whole(width, GROUP)
     threads = max(1, min(torch.get_num_threads(), vocab // THREAD_TOKENS))
     most = SPAN_ELEMENTS // rows if rows >= len(batch.tokens) else SPAN_TOKENS
+    most = PART_TOKENS if is_invariant else most
     tokens = min(SPAN_TOKENS, most - most % TILE_TOKENS, whole(vocab, TILE_TOKENS))
+    parts = -(-vocab // PART_TOKENS) * is_invariant
     new = batch.inverse.new_empty
     return Buffers(
         rows=rows,
@@ -52,4 +56,6 @@ def allocate_buffers(
         staging=new(threads, TILE_TOKENS * DEPTH),
         tile=new(threads, TILE_TOKENS * rows),
         product=new(threads, max(columns, TILE_TOKENS * (WRITTEN if trains_head else LANES))),
+        maxima=new(parts, rows),
+        totals=new(parts, rows, dtype=torch.float64),
     )

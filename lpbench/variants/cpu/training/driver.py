@@ -10,15 +10,22 @@ from .buffers import allocate_buffers, block_rows
 
 
 class CpuRoute:
-    def forward(self, batch: Batch, sums: Sums, keeps_logits: bool) -> Tensor:
+    def forward(
+        self,
+        batch: Batch,
+        sums: Sums,
+        keeps_logits: bool,
+        invariant: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """It fills `invariant` with logprobs and entropies that no other row has a part in."""
         head, panels = batch.head, -(-len(batch.tokens) // LANES)
         shape = (panels * keeps_logits, head.vocab * LANES)
         logits = head.weight.new_empty(shape, dtype=dtype_of_logits(head))
-        buffers = allocate_buffers(batch, min(1, len(sums.direction)), False, True)
+        buffers = allocate_buffers(batch, min(1, len(sums.direction)), False, True, bool(invariant))
         if not batch.hidden.is_meta:
             from .passes import forward  # imports numba, which the other variants never need
 
-            forward(batch, buffers, sums, logits)
+            forward(batch, buffers, sums, logits, invariant)
         return logits
 
     def backward(self, batch: Batch, slopes: Slopes, logits: Tensor, out: Gradients) -> None:

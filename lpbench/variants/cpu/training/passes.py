@@ -10,11 +10,14 @@ from torch import Tensor
 from ...scoring import spans
 from ...training import records
 from ...training.records import Batch, Gradients, Sums
+from ...training.rows import IGNORED
 from ..describing import ABSENT, layer_of, matrix_of
 from ..huge_pages import ask_for_huge_pages
 from ..layout import LANES, Matrix
+from ..normalising import LOWEST, logprobs_of, merge_parts
 from . import kernels, products
 from .buffers import Buffers
+from .invariant import add_part, write_entropy
 from .layout import Block, Own, Running, Slopes, Span
 
 _NONE = np.empty(0, np.float32)
@@ -25,7 +28,8 @@ class _Team:
 
     def __init__(self, batch: Batch, buffers: Buffers, pool: ThreadPoolExecutor) -> None:
         self.batch, self.buffers, self.pool = batch, buffers, pool
-        self.layer, self.parts = layer_of(batch.head), spans(len(batch.tokens), buffers.rows)
+        self.layer = layer_of(batch.head, batch.hidden)
+        self.parts = spans(len(batch.tokens), buffers.rows)
         kept = batch.rows.kept
         self.places = np.arange(len(batch.tokens)) if kept is None else kept.contiguous().numpy()
         self._counter = np.zeros(1, np.int64)
@@ -53,7 +57,7 @@ class _Team:
             buffers.by_column.numpy(),
         )
         if packs:
-            self.run(products.pack, matrix_of(batch.hidden), self.layer.width, block)
+            self.run(products.pack, matrix_of(batch.hidden), self.layer, block)
         return block
 
     def spans(self) -> Iterator[Span]:
@@ -62,7 +66,13 @@ class _Team:
             yield Span(tokens.start, tokens.stop - tokens.start, values, step * LANES)
 
 
-def forward(batch: Batch, buffers: Buffers, sums: Sums, logits: Tensor) -> None:
+def forward(
+    batch: Batch,
+    buffers: Buffers,
+    sums: Sums,
+    logits: Tensor,
+    invariant: tuple[Tensor, Tensor] | None,
+) -> None:
     ask_for_huge_pages(logits)
     with ThreadPoolExecutor(len(buffers.tile)) as pool:
         team, weighs = _Team(batch, buffers, pool), len(sums.direction) > 0
@@ -71,18 +81,35 @@ def forward(batch: Batch, buffers: Buffers, sums: Sums, logits: Tensor) -> None:
             block, maximum = team.block(part), _padded(sums.maximum, part)
             totals, chosen = np.zeros((2, len(maximum))), sums.chosen.numpy()[part]
             running = Running(maximum, totals[0], totals[1], chosen, np.empty_like(maximum))
-            direction.fill(0)
-            for span in team.spans():
+            maxima, wholes = buffers.maxima.numpy(), buffers.totals.numpy()
+            for array, start in ((direction, 0), (maxima, LOWEST), (wholes, 0)):
+                array.fill(start)
+            for number, span in enumerate(team.spans()):
                 team.run(kernels.project, team.layer, block, span, _kept(logits, part))
+                if invariant:  # before `fold` takes the anchors out
+                    team.run(add_part, block, span, maxima[number], wholes[number])
                 team.run(kernels.fold, team.layer, block, span, running, weighs)
                 if weighs:
                     fall = running.fall
                     team.run(products.over_tokens, team.layer, block.rows, span, fall, direction)
             for name in ("maximum", "total", "weighted"):
                 getattr(sums, name).numpy()[part] = getattr(running, name)[: block.rows]
+            if invariant:
+                _score(block, running, buffers, *(each.numpy()[part] for each in invariant))
             if weighs:
                 places, out = np.arange(part.start, part.stop), matrix_of(sums.direction)
                 team.run(products.unpack, direction, team.layer.width, places, out)
+
+
+def _score(
+    block: Block, running: Running, buffers: Buffers, logprobs: np.ndarray, entropy: np.ndarray
+) -> None:
+    normaliser = np.empty((block.rows, 3))
+    merge_parts(buffers.maxima.numpy(), buffers.totals.numpy(), block.inverse, normaliser)
+    found = logprobs_of(running.chosen, normaliser)
+    logprobs[:] = np.where(block.tokens == IGNORED, 0, found)
+    anchors = found[np.arange(block.rows), (block.tokens != IGNORED).argmax(1)]
+    write_entropy(running, anchors, normaliser, entropy)
 
 
 def backward(

@@ -5,7 +5,7 @@ from ..compiling import helper, kernel
 from ..describing import ABSENT
 from ..layout import LANES, TILE_TOKENS, Floats, Integers, Layer, Matrix
 from ..microkernel import STRIP_PANELS, STRIP_TOKENS, UNROLL, strip_product
-from ..projection import PANEL, padded, widen
+from ..projection import PANEL, padded, pair, slots, widen
 from ..vectors import claim, load, prefetch, save, splat
 from .layout import GROUP, STAGED_TOKENS, Block, Own, Span
 
@@ -23,9 +23,10 @@ def pieces(count: int, size: int) -> int:
 
 
 @kernel
-def pack(own: Own, hidden: Matrix, width: int, block: Block) -> None:
+def pack(own: Own, hidden: Matrix, layer: Layer, block: Block) -> None:
     """Rows and columns of padding are zero."""
-    panels, depth, line = pieces(block.rows, LANES), padded(width), own.product
+    panels, width, line = pieces(block.rows, LANES), layer.width, own.product
+    depth = padded(slots(layer))
     panel = claim(own.counter)
     while panel < panels:
         for row in range(panel * LANES, (panel + 1) * LANES):
@@ -35,7 +36,10 @@ def pack(own: Own, hidden: Matrix, width: int, block: Block) -> None:
             for column in range(filled, pieces(width, GROUP) * GROUP):
                 line[column] = 0
             for column in range(depth):
-                block.by_row[(panel * depth + column) * LANES + row % LANES] = line[column]
+                value = line[column]
+                if layer.in_pairs:
+                    value = pair(line[2 * column], line[2 * column + 1])
+                block.by_row[(panel * depth + column) * LANES + row % LANES] = value
             if len(block.by_column):
                 for column in range(0, pieces(width, GROUP) * GROUP, LANES):
                     save(block.by_column, column * panels * LANES + row * LANES, load(line, column))

@@ -1,0 +1,171 @@
+"""`lpbench diff`."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..basics import units
+from ..basics.devices import PREDICTED, Device, parse_device
+from ..basics.errors import InputError
+from ..basics.files import refuse_overwriting, require_file, write_atomically
+from ..engine.bench.places import crew_here
+from ..engine.commands import diff
+from ..engine.commands.devices import list_devices
+from ..measuring import requests
+from ..measuring.parent.crew import Crew
+from ..measuring.protocol import Job
+from ..reporting import differences
+from ..workloads.cases import Case, Source
+from ..workloads.contracts import CONTRACTS, PROMPT
+from ..workloads.presets import choose_shape
+from ..workloads.specs import VariantSpec
+from ..workloads.suites.suite import DEFAULT_FILE, Suite, find_suite, read_suite
+from . import arguments as shared
+from . import naming
+from .console import print_json, say, show
+from .presenting import append_to_step_summary
+from .progress import progress
+
+HEAD, ROWS = "smollm2-135m", 256  # of generated inputs, unless others are asked for
+_FILES = {"index.html": rb".*<title>lpbench diff", "summary.md": rb"### lpbench diff"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=naming.VARIANT_HELP)
+    parser.add_argument("b", metavar="B", nargs="?", help="another, unless --batch-sizes is given")
+    help = "compare A in calls of so many rows, such as 1,7,64, with A in one call"
+    shared.add_list(parser, "--batch-sizes", units.parse_rows, help)
+    help = "exit 1 if any logprob or entropy differs by more"
+    parser.add_argument("--max", type=shared.typed(_nats), metavar="NATS", help=help)
+    parser.add_argument("--report", type=Path, metavar="DIR", help=f"write {' and '.join(_FILES)}")
+    parser.add_argument("--model", help="a hub id or a folder: compare on its inputs for --text")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="for the model to read")
+    parser.add_argument(
+        "--capture", type=Path, metavar="FILE", help="compare on a capture's inputs"
+    )
+    naming.add_shape(parser, f"default: all of a text or capture, or else {ROWS}", needs_rows=False)
+    parser.set_defaults(dtype=None)
+    naming.add_options(parser)
+    naming.add_any_option(parser, "an option of A; may be repeated")
+    help = f"whose variants can be named (default: {DEFAULT_FILE}); may be repeated"
+    parser.add_argument("--suite", action="append", default=[], help=help)
+    help = "cpu, cuda or cuda:N (default: cuda if there is a card, or else cpu)"
+    parser.add_argument("--device", type=shared.typed(parse_device), help=help)
+    shared.add_timeout(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if bool(arguments.b) == bool(arguments.batch_sizes):
+        raise InputError("name either a second variant, or --batch-sizes such as 1,7,64")
+    if arguments.device == PREDICTED:
+        raise InputError("a prediction has no values to compare; name a real device")
+    for name, sign in _FILES.items() if arguments.report else ():
+        refuse_overwriting(arguments.report / name, "a report of diff", sign)
+    source, sides = _source_of(arguments), _sides_of(arguments)
+    with crew_here(arguments.timeout) as crew, progress() as observer:
+        device = list_devices(crew, arguments.device)[-1].name
+        jobs = _jobs_of(arguments, _inputs_of(arguments, source, crew), sides, device)
+        turns = (
+            diff.of_two(*jobs)
+            if arguments.b
+            else diff.of_batch_sizes(jobs[0], arguments.batch_sizes)
+        )
+        comparisons, notes = diff.compare_turns(crew, turns, source.model, observer)
+    case = replace(jobs[0].case, batch=0)
+    found = differences.Differences(case.id, device, comparisons, notes, arguments.max)
+    _present(found, arguments)
+    return int(found.verdict == "fail")
+
+
+def _present(found: differences.Differences, arguments: argparse.Namespace) -> None:
+    if not arguments.json:
+        show(*differences.as_text(found))
+    append_to_step_summary(lambda _: differences.as_markdown(found))
+    if arguments.report:
+        from ..reporting.html.diff_page import write_page  # matplotlib is slow to import
+
+        write_atomically(arguments.report / "summary.md", differences.as_markdown(found))
+        write_page(found, arguments.report / "index.html")
+        say(f"report: {arguments.report / 'index.html'}")
+    if arguments.json:
+        print_json(vars(found) | {"verdict": found.verdict or None})
+
+
+def _sides_of(arguments: argparse.Namespace) -> list[tuple[VariantSpec, int]]:
+    """Each with its `batch`. The two may be of different operations."""
+    names = [name for name in (arguments.a, arguments.b) if name]
+    built_in = {name for each in CONTRACTS.values() for name in each.built_in.names}
+    suites = [read_suite(find_suite(each)) for each in arguments.suite]
+    is_unknown = any(name not in built_in and ":" not in name for name in names)
+    if not suites and is_unknown and Path(DEFAULT_FILE).is_file():
+        suites = [read_suite(Path(DEFAULT_FILE))]
+    sides = zip(names, (suites, suites[::-1]), strict=False)  # A's suite comes first, and B's last
+    (first, batch), *others = [_side(name, order, suites, arguments) for name, order in sides]
+    return [(replace(first, options=first.options | naming.options_of(arguments)), batch), *others]
+
+
+def _side(
+    name: str, in_order: list[Suite], suites: list[Suite], arguments: argparse.Namespace
+) -> tuple[VariantSpec, int]:
+    for suite in in_order:
+        if name in suite.variants | suite.entries:
+            return naming.variant_in(suite, name, CONTRACTS[suite.operation]), suite.batch_of(name)
+    usual = CONTRACTS[arguments.operation or (suites[0].operation if suites else PROMPT.name)]
+    owners = (each for each in (usual, *CONTRACTS.values()) if name in each.built_in.names)
+    return naming.variant_in(suites[0] if suites else None, name, next(owners, usual)), 0
+
+
+def _source_of(arguments: argparse.Namespace) -> Source:
+    if bool(arguments.model) != bool(arguments.text):
+        raise InputError("--model and --text go together; give both, or neither")
+    given = [
+        f"--{n}" for n in ("model", "capture", "head", "vocab", "hidden") if vars(arguments)[n]
+    ]
+    if given[1:] and given[0] in ("--model", "--capture"):
+        raise InputError(f"{given[0]} decides the inputs; leave out {given[1]}")
+    for path in filter(None, (arguments.text, arguments.capture)):
+        require_file(path)
+    return Source(str(arguments.capture or ""), arguments.model or "", str(arguments.text or ""))
+
+
+def _inputs_of(arguments: argparse.Namespace, source: Source, crew: Crew) -> Case:
+    if source == Source():
+        named = arguments.head, arguments.vocab, arguments.hidden
+        shape = choose_shape(*named if any(named) else (HEAD, None, None))
+        return Case(**vars(shape), rows=arguments.rows or ROWS, k=0, values="full")
+    whole = crew.ask(requests.describe_source, source, str(crew.launcher.scratch))
+    if (rows := arguments.rows or whole.rows) > whole.rows:
+        raise InputError(f"--rows is {rows:,}, but the source has only {whole.rows:,}; lower it")
+    return replace(whole, rows=rows)
+
+
+def _jobs_of(
+    arguments: argparse.Namespace,
+    inputs: Case,
+    sides: list[tuple[VariantSpec, int]],
+    device: Device,
+) -> list[Job]:
+    dtypes: dict[str, Any] = {
+        "dtype": arguments.dtype or inputs.dtype,
+        "logits_dtype": arguments.logits_dtype or "",
+    }
+    jobs = []
+    for spec, batch in sides:
+        if not spec.runs_on(device):
+            raise InputError(f"{spec.name} runs only on {', '.join(spec.devices)}; give --device")
+        training = naming.training_of(arguments, spec.operation)
+        if training and training.ignored * inputs.rows >= inputs.rows - 0.5:
+            raise InputError(
+                "every row is ignored, so there is nothing to compare; lower --ignored"
+            )
+        case = replace(inputs, k=arguments.k, training=training, batch=batch, **dtypes)
+        jobs.append(Job(case, spec, device))
+    return jobs
+
+
+def _nats(text: str) -> float:
+    try:
+        return 0.0 if float(text) == 0 else units.parse_positive(text)
+    except ValueError:
+        raise InputError(f"{text!r} is no limit; give nats, such as 0.001, or 0") from None

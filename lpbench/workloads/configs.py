@@ -1,0 +1,88 @@
+"""A model's head, from its config alone."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ..basics.errors import InputError, located
+from ..basics.files import read_text
+from ..basics.units import parse_hidden, parse_positive, parse_vocab
+
+CONFIG, MOST_BYTES = "config.json", 2**24
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+_VOCAB = ("vocab_size", "padded_vocab_size")
+_HIDDEN = ("word_embed_proj_dim", "hidden_size", "n_embd", "n_embed", "d_model", "dim")
+# What transformers supplies for a config that leaves it out, by `model_type`.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    **{name: {"lm_head_bias": True} for name in ("phi", "gptj", "codegen")},
+    "gemma2": {"final_logit_softcapping": 30.0},
+    "gemma3_text": {"vocab_size": 262_208},
+    "cohere": {"logit_scale": 0.0625},
+    "cohere2": {"logit_scale": 0.0625},
+    "llama": {"vocab_size": 32_000, "hidden_size": 4096},
+}
+
+
+def read_head(name: str) -> dict[str, Any]:
+    """The fields of a `HeadShape`. `name` is a folder, a config file or a hub id."""
+    path = Path(name).expanduser()
+    if not path.exists() and not name.startswith((".", "/", "~")):
+        path = _download(name)
+    text = read_text(path / CONFIG if path.is_dir() else path, MOST_BYTES)
+    with located(f"the config of {name}"):
+        try:
+            config = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"it is not JSON ({error}); give a model's {CONFIG}") from None
+        return _head_of(config if isinstance(config, dict) else {})
+
+
+def head_settings(config: dict[str, Any]) -> dict[str, float]:
+    """The soft cap, if there is one, and the scale."""
+
+    def first(*keys: str) -> float | None:
+        for key in filter(config.get, keys):
+            with located(key):
+                return parse_positive(config[key])
+        return None
+
+    scale = (first("logit_scale", "lm_head_multiplier") or 1.0) / (first("logits_scaling") or 1)
+    cap = first("final_logit_softcapping", "logits_soft_cap")
+    return {"scale": scale} | ({"softcap": cap} if cap else {})
+
+
+def _head_of(config: dict[str, Any]) -> dict[str, Any]:
+    while inner := next(
+        (config[key] for key in _NESTED if isinstance(config.get(key), dict)), None
+    ):
+        config = {key: config[key] for key in _VOCAB if key in config} | inner
+    config = _IMPLIED.get(str(config.get("model_type")), {}) | config
+    vocab, hidden = (_first(config, keys) for keys in (_VOCAB, _HIDDEN))
+    sizes = {"vocab": parse_vocab(vocab), "hidden": parse_hidden(hidden)}
+    return sizes | {"bias": config.get("lm_head_bias") is True} | head_settings(config)
+
+
+def _first(config: dict[str, Any], keys: tuple[str, ...]) -> object:
+    for key in keys:
+        if config.get(key) is not None:
+            return config[key]
+    raise InputError(f"it has none of {', '.join(keys)}; give the vocab and hidden yourself")
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(
+            f"there is no folder {name}, and a hub id needs huggingface_hub; "
+            "install lpbench with its extra `models`"
+        ) from None
+    try:
+        return Path(hf_hub_download(name, CONFIG))
+    except Exception as error:  # the hub's client passes on those of its own HTTP library
+        said = re.split(r"\.\s|\n", str(error).strip())[0] or type(error).__name__
+        raise InputError(
+            f"there is no folder {name}, and the hub gave no {CONFIG} for it ({said[:200]}); "
+            "check the name and the network, or give the vocab and hidden"
+        ) from None

@@ -1,0 +1,139 @@
+"""`lpbench init FUNCTION`."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support import GATE, LIBRARY, lpbench, write
+
+LOGITS = ["logits", "token_ids"]
+
+
+def init(target, *flags):
+    write("library.py", LIBRARY)
+    return lpbench("init", target, *flags)
+
+
+@pytest.mark.parametrize(
+    ("target", "operation", "entry", "grid"),
+    [
+        (
+            "library:selective",
+            "training",
+            {"args": LOGITS, "returns": ["logprobs"], "precision": "input"},
+            {"batch": 4},
+        ),
+        (
+            "library.py:Chunked",
+            "training",
+            {
+                "args": ["hidden", "weight", "token_ids", "temperature"],
+                "returns": ["logprobs", "entropy"],
+            },
+            {"temperature": 0.7, "entropy": True, "rows": 640},
+        ),
+        (
+            "library:loss",
+            "training",
+            {
+                "args": ["hidden", "weight", "token_ids"],
+                "returns": ["_", "nll"],
+                "options": {"reduction": "none"},
+            },
+            {},
+        ),
+        (
+            "library:served",
+            None,
+            {"args": [*LOGITS, "k"], "returns": ["ids", "logprobs", "ranks"]},
+            {"k": [0, 20]},
+        ),
+        (
+            "library:overwriting",
+            None,
+            {"args": LOGITS, "returns": ["logprobs"], "mutates_input": True},
+            {"k": 0},
+        ),
+        (
+            "torch.nn.functional:cross_entropy",
+            "training",
+            {
+                "args": {"input": "logits", "target": "token_ids", "ignore_index": "ignore_index"},
+                "returns": ["nll"],
+                "options": {"reduction": "none"},
+                "precision": "input",
+            },
+            {"ignored": "25%"},
+        ),
+    ],
+)
+def test_it_writes_a_short_suite_that_passes(target, operation, entry, grid):
+    done = init(target)
+    assert done.code == 0 and "It guessed:" in done.out and "passes the check" in done.out, done.out
+    text = Path("lpbench.toml").read_text()
+    suite = tomllib.loads(text)
+    assert [*suite["variants"].values()] == [{"use": target} | entry]
+    assert suite.get("operation") == operation and grid.items() <= suite["grid"][0].items()
+    assert len([line for line in text.splitlines() if line]) <= 8
+    assert Path(".github/workflows/lpbench.yml").is_file() and not [*Path().glob("*example*")]
+
+
+def test_its_suite_gates_a_change_and_it_says_what_it_took_from_positions(repo):
+    done = init("library:flat_only")
+    assert "a is the hidden, going only by its position" in done.out and "batch" not in done.out
+    repo.commit()
+    write(
+        "library.py", LIBRARY.replace("-functional.cross_entropy((a", "functional.cross_entropy((a")
+    )
+    done = lpbench(*GATE)
+    assert done.code == 1 and "negated" in done.findings("output")["library"]["message"]
+
+
+def test_it_keeps_a_suite_and_reports_a_function_that_is_wrong():
+    write("lpbench.toml", "mine")
+    done = init("library:slightly_off", "--operation", "prompt")
+    assert done.code == 1 and "fails the check" in done.out and "[variants.library]" in done.out
+    assert Path("lpbench.toml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["library:rolled"], "shifted by one row"),
+        (["library:short"], "one value too few"),
+        (["library:selectiv"], "did you mean 'selective'"),
+        (["nowhere:f"], "no module named 'nowhere'"),
+        (["other.py:f"], "--option margin=VALUE"),
+        (["other.py:g"], "nothing that it returns looks like logprobs"),
+        ([".", "--operation", "prompt"], "are for a function"),
+        (["library.selective"], "MODULE:NAME"),
+    ],
+)
+def test_what_it_cannot_work_out_is_an_error_and_writes_nothing(words, said):
+    write("other.py", "def f(logits, ids, margin): ...\ndef g(logits, ids): return logits\n")
+    done = init(*words)
+    assert done.code == 2 and said in done.err and not Path("lpbench.toml").exists(), done.err
+
+
+@pytest.mark.parametrize(
+    ("results", "code", "said"),
+    [
+        ("found + 1, spread", 1, 'returns = ["logprobs", "entropy"]'),
+        ("found, spread * 1.5", 0, "result 2 is NOT CHECKED"),
+    ],
+)
+def test_a_result_that_it_does_not_recognise_is_not_passed_over_in_silence(results, code, said):
+    source = f"""
+        def f(logits, ids):
+            every = logits.float().log_softmax(-1)
+            found, spread = every.gather(-1, ids[..., None])[..., 0], -(every.exp() * every).sum(-1)
+            return {results}
+    """
+    done = init(write("other.py", source) + ":f", "--operation", "prompt")
+    assert done.code == code and said in done.out, done.out
+
+
+def test_a_loss_that_is_a_class_is_built_with_no_reduction():
+    done = init("torch.nn:CrossEntropyLoss", "--operation", "prompt")
+    assert done.code == 0 and 'options = { reduction = "none" }' in done.out, done.err
