@@ -18,6 +18,7 @@ LATER_SUITES = (
     ("training",),
     ("vllm", "--device", "cuda-predicted"),
     ("training_gpu", "--device", "cuda-predicted"),
+    ("sharded", "--device", "cuda-predicted"),
 )
 
 

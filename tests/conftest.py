@@ -76,10 +76,11 @@ class _Borrowed:
             dataclasses.replace(launcher._server, libraries=libraries), stack
         )
 
-    def fork(self, *request):
-        worker = self.launcher.fork(*request)
-        self.stack.callback(self.reap, worker, kill=True)
-        return worker
+    def fork_group(self, setup):
+        workers = self.launcher.fork_group(setup)
+        for worker in workers.values():
+            self.stack.callback(self.reap, worker, kill=True)
+        return workers
 
 
 @pytest.fixture

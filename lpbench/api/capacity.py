@@ -8,7 +8,7 @@ import torch
 
 from ..basics.devices import parse_device
 from ..basics.errors import InputError, located
-from ..basics.units import parse_bytes, parse_dtype, parse_k, parse_rows
+from ..basics.units import parse_bytes, parse_dtype, parse_k, parse_ranks, parse_rows
 from ..capacity.planning import plans_for
 from ..capacity.plans import FREE_SHARE, Plan, Wishes
 from ..measuring.worker.hardware.survey import free_bytes_of
@@ -40,6 +40,7 @@ def plan(
     temperature: float | str | None = None,
     frozen_head: bool | None = None,
     chosen: int | None = None,
+    tensor_parallel: int | None = None,
 ) -> Plan:
     """Choose a variant and options whose predicted peak fits `memory`.
 
@@ -47,7 +48,7 @@ def plan(
     budget is `share` of the least free memory among `devices`, a mapping such as
     `{"cuda:0": free_bytes}` that is detected if not given. Options that you set are kept, with a
     warning if they will not fit. With `operation="training"` the peak covers backward and the
-    gradients too, and the last four keywords mean what they do in a suite's grid.
+    gradients too, and the last five keywords mean what they do in a suite's grid.
     """
     if not 0 < share <= 1:
         raise InputError(f"share is {share!r}; give a fraction above 0 and up to 1")
@@ -64,7 +65,9 @@ def plan(
         case = dataclasses.replace(case, logits_dtype=parse_dtype(logits_dtype or case.dtype))
     how = {"entropy": entropy, "temperature": temperature, "frozen_head": frozen_head}
     training = training_from(parse_operation(operation), case.k, how | {"chosen": chosen})
-    case = dataclasses.replace(case, training=training)
+    with located("tensor_parallel"):
+        ranks = case.tensor_parallel if tensor_parallel is None else parse_ranks(tensor_parallel)
+    case = dataclasses.replace(case, training=training, tensor_parallel=ranks)
     name = parse_device(
         device or next(iter(devices or ()), "cuda" if torch.cuda.is_available() else "cpu")
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from ..variants.temperature import Temperature, check_temperatures, flat_tempera
 from ..variants.training.rows import Rows
 from .choosing import Request, best_plan, check_request, function_for, within_budget
 from .shapes import case_of
+from .sharding import Meet, on_its_ranks
 
 _NOT_GIVEN = float("1")  # known by its identity, since a callable variant gets any that is given
 
@@ -57,6 +59,22 @@ def prompt_logprobs(
     scores logprob 0 and rank 0. `temperature` is a number or a tensor `[...]`, and changes neither
     ids nor ranks. Bad arguments raise `ValueError`.
     """
+    given = token_ids, k, temperature, variant, ignore_index, memory_budget, options
+    return on_its_ranks(partial(_score, *given), hidden, head, memory_budget is not None)
+
+
+def _score(
+    token_ids: Tensor,
+    k: int | Literal["all"],
+    temperature: Temperature,
+    variant: str | Variant | None,
+    ignore_index: int | None,
+    memory_budget: int | str | None,
+    options: dict[str, Any],
+    hidden: Tensor,
+    head: Head,
+    meet: Meet,
+) -> PromptLogprobs:
     check_request(head, ignore_index)
     check_shapes(hidden, head, token_ids)
     k = resolve_k(-1 if k == "all" else k, head.vocab)
@@ -92,6 +110,15 @@ def prompt_logprobs(
             )
         variant, options = within_budget(request, budget - request.budget)
     function = function_for(variant or PROMPT.default, options, VARIANTS)
+    head = meet(
+        head,
+        token_ids=token_ids,
+        k=k,
+        temperature=temperature,
+        ignore_index=ignore_index,
+        variant=(variant or PROMPT.default, options),
+        skips_rows=rows.kept is not None,
+    )
 
     with without_autocast(hidden):  # the head decides
         kept, tokens, own = rows.select(hidden.reshape(-1, hidden.shape[-1]), tokens, temperature)

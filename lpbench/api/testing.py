@@ -52,6 +52,11 @@ def assert_equivalent(
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     contract = CONTRACTS[parse_operation(operation)]
+    if getattr(head, "group", None) is not None:
+        raise InputError(
+            "the oracle needs the whole head; give this rank's results with a Head of the whole "
+            "weight, or run `lpbench check --tensor-parallel 2`"
+        )
     check_shapes(hidden, head, token_ids, several=contract is TRAINING)
     flat = hidden.reshape(-1, hidden.shape[-1])
     inputs = Inputs(flat, head, token_ids.reshape(len(flat), *token_ids.shape[hidden.dim() - 1 :]))

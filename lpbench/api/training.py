@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..variants.training.rows import IGNORED, as_columns, assume_ignored
 from ..workloads.cases import PER_ROW, Training
 from .choosing import Request, check_request, function_for, within_budget
 from .shapes import case_of
+from .sharding import Meet, on_its_ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,22 @@ def token_logprobs(
     gradient. `memory_budget` covers forward, backward and the gradients; if it also holds the
     logits, they are kept. Bad arguments raise `ValueError`.
     """
+    given = token_ids, temperature, entropy, ignore_index, variant, memory_budget, options
+    return on_its_ranks(partial(_score, *given), hidden, head, memory_budget is not None)
+
+
+def _score(
+    token_ids: Tensor,
+    temperature: Temperature,
+    entropy: bool,
+    ignore_index: int | None,
+    variant: str | Callable[..., Any] | None,
+    memory_budget: int | str | None,
+    options: dict[str, Any],
+    hidden: Tensor,
+    head: Head,
+    meet: Meet,
+) -> TokenLogprobs:
     check_request(head, ignore_index)
     if not isinstance(entropy, bool):
         raise ValueError(f"entropy is {entropy!r}; give True or False")
@@ -75,6 +93,14 @@ def token_logprobs(
             flat, head, tokens, temperature, entropy, budget, variant, options
         )
     function = function_for(variant or TRAINING.default, options, TRAINING_VARIANTS)
+    head = meet(
+        head,
+        token_ids=tokens,
+        temperature=temperature,
+        entropy=entropy,
+        variant=(variant or TRAINING.default, options),
+        requires_grad=_trained(hidden, head),
+    )
     with without_autocast(hidden):
         logprobs, entropies = function(flat, head, tokens, temperature, entropy, **options)
     if entropy and entropies is None:
@@ -105,6 +131,11 @@ def checked_tokens(
     if tokens.is_meta and ignore_index is not None and len(tokens) > 1:
         assume_ignored(tokens, 1)  # which costs the most
     return tokens
+
+
+def _trained(hidden: Tensor, head: Head) -> list[bool]:
+    tensors = hidden, head.weight, head.bias
+    return [x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors]
 
 
 def _as_autocast_would(hidden: Tensor, head: Head) -> tuple[Tensor, Head]:
@@ -143,10 +174,7 @@ def _planned(
     """Ignored rows are counted in eighths, so that batches of one size share a few plans."""
     rows, chosen = as_columns(tokens).shape
     count = 1 if tokens.is_meta else int((as_columns(tokens) == IGNORED).all(1).sum())
-    trained = [
-        x is not None and x.requires_grad and torch.is_grad_enabled()
-        for x in (hidden, head.weight, head.bias)
-    ]
+    trained = _trained(hidden, head)
     how = Training(
         entropy=entropy,
         temperature=PER_ROW

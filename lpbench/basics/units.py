@@ -67,6 +67,7 @@ def parse_count(value: object, least: int = 1, most: int = 10**15 - 1) -> int:
 parse_vocab = partial(parse_count, most=2**31 - 1)
 parse_rows = parse_hidden = partial(parse_count, most=2**28)
 parse_chosen = partial(parse_count, most=2**20)
+parse_ranks = partial(parse_count, most=2**12)
 parse_padding = partial(parse_count, least=0, most=2**31 - 1)
 
 

@@ -31,7 +31,7 @@ def built_in(operation: str) -> dict[str, Callable[..., Any]]:
 def peak_bytes(case: Case, device: Device, variant: str, options: dict[str, int]) -> int:
     with _disable_current_modes():  # the caller may itself be under a prediction
         function = built_in(case.operation)[variant]
-        if blocks := traits_of(function).blocks:
+        if (blocks := traits_of(function).blocks) and case.tensor_parallel == 1:
             return _by_blocks(case, device, *blocks(case.top, **options))
         spec = VariantSpec.plain(variant, variant, case.operation, options)
         # Or it may be under checkpointing, offloading or anomaly detection.

@@ -9,6 +9,7 @@ from ..engine.bench.places import crew_here
 from ..engine.commands.check import EdgeResult, check_edges
 from ..engine.commands.devices import list_devices
 from ..reporting.text import columns
+from ..workloads import needs
 from . import arguments as shared
 from . import naming
 from .console import print_json, show
@@ -18,6 +19,7 @@ from .progress import progress
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("variant", metavar="VARIANT", help=naming.VARIANT_HELP)
     naming.add_declarations(parser)
+    naming.add_ranks(parser)
     shared.add_list(parser, "--dtype", parse_dtype, "default: float32, float16 and bfloat16")
     shared.add_list(parser, "--device", parse_device, "default: all found")
     shared.add_timeout(parser)
@@ -29,6 +31,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError(
             "a prediction or a floor has no output to check; name a real device and variant"
         )
+    ranks = arguments.tensor_parallel
+    if reason := needs.unserved(spec, [needs.SHARDS] * (ranks > 1)):
+        raise InputError(f"{spec.name} cannot shard: {reason}; leave out --tensor-parallel")
     with crew_here(arguments.timeout) as crew, progress() as observer:
         devices = [
             each.name for each in list_devices(crew, *arguments.device) if spec.runs_on(each.name)
@@ -37,9 +42,12 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"{spec.name} runs only on {', '.join(spec.devices)}, which is not here"
             )
-        results = check_edges(crew, spec, dtypes, devices, observer, naming.batch_of(arguments))
+        batch = naming.batch_of(arguments)
+        results = check_edges(crew, spec, dtypes, devices, observer, batch, ranks)
     failed = [each for each in results if each.status not in ("ok", "advice", "skipped")]
     made = [each for each in results if each.status != "skipped"]
+    if not made:
+        raise InputError(f"every edge case was skipped: {results[0].reason}")
     if arguments.json:
         print_json(
             {"verdict": "fail" if failed else "pass", "variant": spec.name, "results": results}

@@ -146,9 +146,10 @@ def _jobs_of(
     sides: list[tuple[VariantSpec, int]],
     device: Device,
 ) -> list[Job]:
-    dtypes: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "dtype": arguments.dtype or inputs.dtype,
         "logits_dtype": arguments.logits_dtype or "",
+        "tensor_parallel": arguments.tensor_parallel,
     }
     jobs = []
     for spec, batch in sides:
@@ -159,7 +160,7 @@ def _jobs_of(
             raise InputError(
                 "every row is ignored, so there is nothing to compare; lower --ignored"
             )
-        case = replace(inputs, k=arguments.k, training=training, batch=batch, **dtypes)
+        case = replace(inputs, k=arguments.k, training=training, batch=batch, **settings)
         jobs.append(Job(case, spec, device))
     return jobs
 

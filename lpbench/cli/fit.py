@@ -12,7 +12,7 @@ from ..engine.commands.devices import list_devices
 from ..engine.commands.fit import fit_exactly, fit_rows
 from ..measuring.protocol import Job
 from . import arguments as shared
-from . import naming
+from . import naming, per_rank
 from .console import print_json, show
 from .progress import progress
 
@@ -50,10 +50,11 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             room = limit or (device.free_bytes and max(1, device.free_bytes - case.input_bytes))
             found = fit_rows(crew, job, room, arguments.probes, observer)
+        of_rank = per_rank.predicted(crew, job.with_case(rows=found.rows))
     predicted, contract = device.name.is_predicted, spec.contract
     if arguments.json:
         about = {"variant": spec.name, "device": device.name, "memory_limit_bytes": limit}
-        about |= {"predicted": predicted, "pass": contract.passes}
+        about |= {"predicted": predicted, "pass": contract.passes} | per_rank.fields(of_rank)
         print_json(dataclasses.asdict(found) | about | naming.left_out_field(contract))
     else:
         within = format_bytes(limit) if limit else "the free memory"
@@ -61,6 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         show(
             f"{spec.name} within {within} on {device.name} ({how}, {naming.passes_of(contract)}):",
             _answer(found),
+            *per_rank.lines(job, of_rank),
             *naming.left_out(contract),
             *found.caveats.sentences(time=False),
         )

@@ -74,6 +74,7 @@ def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool 
     )
     help = "float32 keeps a half-precision head's logits unrounded"
     parser.add_argument("--logits-dtype", type=typed(units.parse_dtype), metavar="DTYPE", help=help)
+    add_ranks(parser)
     group = parser.add_argument_group("with --operation training")
     group.add_argument("--entropy", action="store_const", const=True, help="with its gradient")
     help = "only the hidden states get a gradient"
@@ -81,6 +82,12 @@ def add_shape(parser: argparse.ArgumentParser, rows_help: str, needs_rows: bool 
     group.add_argument("--temperature", metavar="T", help="a number, or per-row (default: 1)")
     group.add_argument("--ignored", metavar="PERCENT", help="of the rows, such as 50%%")
     group.add_argument("--chosen", metavar="K", help="tokens scored in each row (default: 1)")
+
+
+def add_ranks(parser: argparse.ArgumentParser) -> None:
+    help = "ranks that share the head (default: 1)"
+    how: dict[str, Any] = {"type": typed(units.parse_ranks), "default": 1, "metavar": "N"}
+    parser.add_argument("--tensor-parallel", help=help, **how)
 
 
 def case_of(arguments: argparse.Namespace, rows: int) -> Case:
@@ -92,6 +99,7 @@ def case_of(arguments: argparse.Namespace, rows: int) -> Case:
         dtype=arguments.dtype,
         logits_dtype=arguments.logits_dtype or "",
         training=training_of(arguments, contract_of(arguments).name),
+        tensor_parallel=arguments.tensor_parallel,
     )
 
 

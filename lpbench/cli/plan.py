@@ -17,7 +17,7 @@ from ..measuring.protocol import Hardware, Job
 from ..reporting.text import columns
 from ..variants import PROMPT
 from ..workloads.specs import VariantSpec
-from . import naming
+from . import naming, per_rank
 from .arguments import add_card, typed
 from .console import print_json, show
 from .progress import progress
@@ -69,12 +69,17 @@ def main(arguments: argparse.Namespace) -> int:
             name, given = spec.function if arguments.variant else None, spec.options
             wishes = Wishes(arguments.memory, arguments.share, name, given)
             plan = plan_case(crew, case, device, wishes, tune_on, observer)
+        chosen = spec if is_searched else replace(spec, name=plan.variant, function=plan.variant)
+        chosen = replace(chosen, options=chosen.options | plan.options)
+        job = Job(case, chosen, CPU if device.is_cpu else PREDICTED)
+        of_rank = per_rank.predicted(crew, job)
     if arguments.json:
         about = {"device": device, "predicted": True, "pass": spec.contract.passes}
+        about |= per_rank.fields(of_rank)
         about |= {"candidates": candidates, "card": card} if is_searched else {}
         print_json(vars(plan) | about | naming.left_out_field(spec.contract))
     else:
-        show(*_table(candidates, card), *_answer(plan, spec, device))
+        show(*_table(candidates, card), *_answer(plan, spec, device), *per_rank.lines(job, of_rank))
     # A value that the user set wins, so for it a warning is enough.
     return 0 if plan.fits or (given and not is_searched) else 1
 

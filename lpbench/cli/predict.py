@@ -11,13 +11,21 @@ from ..engine.commands.predict import measure_on, predict
 from ..measuring.protocol import Inspection, Job
 from ..reporting.wording import holder_line, spent_line, work_line
 from ..runs.parts import Caveats
-from . import naming
+from . import naming, per_rank
 from .arguments import add_card
 from .console import print_json, show
 
 # The allocator hands out a whole block when under 1 MiB of it would be left.
 VERIFY_SHARE, VERIFY_FLOOR_BYTES = 0.02, 8 * 2**20
-_LATER = ("retained_bytes", "predicted_seconds", "work", "spent", "saved_bytes", "savers")
+_LATER = (
+    "retained_bytes",
+    "predicted_seconds",
+    "work",
+    "spent",
+    "saved_bytes",
+    "savers",
+    "exchanges",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
         lines.append(f"besides that, it keeps {format_bytes(found.retained_bytes)} between calls:")
         lines += [f"  {holder_line(holder)}" for holder in found.retainers]
     lines += _time(found)
+    lines += per_rank.lines(job, found, with_time=False)
     if route := found.details.get("route"):
         lines.append(f"route: {route}")
     lines += Caveats.from_details(found.details).sentences()

@@ -112,7 +112,8 @@ def _unjudged(
     decided = {(f.device, f.variant) for f in findings if f.metric == name and f.verdict in DECIDED}
     based = {f.key for f in findings if f.metric == COVERAGE.name and f.verdict == "unchanged"}
     if metric := METRICS.get(name):
-        measured = [m for m in measured if not m.predicted or metric.is_due(m, sides)] or measured
+        due = [m for m in measured if not m.predicted or metric.is_due(m, sides)]
+        measured = [m for m in due if metric.applies_to(m)] or measured
     for each in measured:
         if not any(device == each.device for device, _ in decided):
             return each.device

@@ -15,6 +15,8 @@ from ..workloads.cases import Case
 from ..workloads.specs import VariantSpec
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
+STAGGER_SECONDS = 1.0
+ENDS = 4  # ranks
 
 # Idle threads that spin steal the cores from the other side's next sample.
 SETTINGS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "12", "PYTHONHASHSEED": "0"}
@@ -31,6 +33,26 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """The process group that some workers form."""
+
+    ranks: int = 0  # 0 for one worker and no group
+    is_predicted: bool = False  # then it is torch's fake one, and they never wait for each other
+    on_cards: bool = False
+
+    @classmethod
+    def of(cls, spec: VariantSpec, ranks: int, device: Device) -> "Grouping":
+        is_alone = ranks == 1 and not spec.needs_group
+        return cls() if is_alone else cls(ranks, device.is_predicted, device.is_card)
+
+    @property
+    def workers(self) -> list[int]:
+        """Their ranks. Of a large group, only those at the ends are predicted."""
+        every = list(range(max(1, self.ranks)))
+        return sorted({*every[:ENDS], *every[-ENDS:]}) if self.is_predicted else every
+
+
+@dataclass(frozen=True)
 class Setup:
     """Fixed for a worker's life."""
 
@@ -40,7 +62,11 @@ class Setup:
     memory_limit_bytes: int | None = None
     for_timing: bool = False  # which needs other settings of malloc than metering does
     card: str = DEFAULT_CARD  # that predictions are for
-    ranks: int = 1  # workers in the group
+    grouping: Grouping = Grouping()
+
+    def seconds_for(self, rank: int) -> float:
+        """Ranks time out one after another, which tells one that hangs from those that wait."""
+        return self.timeout_seconds + STAGGER_SECONDS * rank
 
 
 @dataclass(frozen=True)
@@ -51,6 +77,7 @@ class Fork:
     rank: int
     folder: str  # to run in
     log: str
+    rendezvous: str  # a file for its group
 
 
 @dataclass(frozen=True)
@@ -68,6 +95,13 @@ class Request:
     task: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """To the parent, within a task. The answer has each rank's note, or None if it has replied."""
+
+    note: Any
 
 
 class Fault(Exception):
@@ -94,6 +128,10 @@ class Job:
     variant: VariantSpec
     device: Device
     is_repeated: bool = False  # its inspection makes more calls
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping.of(self.variant, self.case.tensor_parallel, self.device)
 
     def with_case(self, **changes: Any) -> "Job":
         return replace(self, case=replace(self.case, **changes))
@@ -162,6 +200,7 @@ class Inspection:
     holders: tuple[Holder, ...] = ()
     retainers: tuple[Holder, ...] = ()
     savers: tuple[Holder, ...] = ()
+    exchanges: tuple[Holder, ...] = ()
     timeline_bytes: tuple[int, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -179,10 +218,11 @@ class Imported:
 class Inspected:
     figures: Inspection
     wrong: str = ""  # how its output was wrong, if it was. It has been metered all the same.
-    digest: tuple[int, ...] = ()  # of the output
+    digests: tuple[tuple[int, ...], ...] = ()  # of each rank's output
     left_state: bool = False  # which the next measurement must not inherit
     footprint: str = ""  # a digest of the code that it ran, if all of that could be seen
     in_libraries: str = ""  # a digest of what it found in libraries, on a worker's first inspection
+    origins: Origins = Origins()
 
 
 @dataclass(frozen=True)

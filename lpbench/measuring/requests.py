@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from .worker.tasks.list_tunable import list_tunable as list_tunable
     from .worker.tasks.load import load as load
     from .worker.tasks.measure_peak import measure_peak as measure_peak
-    from .worker.tasks.origins import origins as origins
     from .worker.tasks.plan import plan as plan
     from .worker.tasks.predict import predict as predict
     from .worker.tasks.predict_fit import predict_fit as predict_fit

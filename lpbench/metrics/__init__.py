@@ -5,7 +5,7 @@ import importlib
 from .metric import Gauge, Metric
 
 # Each is in the file of its name, as its name in capitals.
-_NAMES = ("latency", "memory", "accuracy", "output", "coverage", "rules")
+_NAMES = ("latency", "memory", "accuracy", "traffic", "output", "coverage", "rules")
 
 METRICS: dict[str, Metric] = {
     name: getattr(importlib.import_module(f".{name}", __name__), name.upper()) for name in _NAMES

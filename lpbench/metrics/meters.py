@@ -93,16 +93,24 @@ def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Readin
 
 
 def grown_holders(old: Measurement, new: Measurement, saved: bool = False) -> tuple[Holder, ...]:
+    before, after = (x.savers if saved else x.holders + x.retainers for x in (old, new))
+    least = (peak_of(new) + (new.retained_bytes or 0)) // 200
+    return grown_over(before, after, least, new.leaked_bytes > old.leaked_bytes)
+
+
+def grown_over(
+    old: Iterable[Holder], new: Iterable[Holder], least_bytes: int, leaks: bool = False
+) -> tuple[Holder, ...]:
     """Holders are matched by their code, because an edit moves every line number below it."""
     spare: Counter[tuple[str, str]] = Counter()
-    for holder in old.savers if saved else old.holders + old.retainers:
+    for holder in old:
         spare[holder.label, holder.code] += holder.size_bytes
-    grown, whole = [], peak_of(new) + (new.retained_bytes or 0)
-    for holder in new.savers if saved else new.holders + new.retainers:
+    grown = []
+    for holder in new:
         matched = min(holder.size_bytes, spare[holder.label, holder.code])
         spare[holder.label, holder.code] -= matched
-        leaks = holder.kept and new.leaked_bytes > old.leaked_bytes  # however little so far
-        if (holder.size_bytes - matched) * 200 > (0 if leaks else whole):
+        is_leak = holder.kept and leaks  # however little so far
+        if holder.size_bytes - matched > (0 if is_leak else least_bytes):
             grown.append(replace(holder, size_bytes=holder.size_bytes - matched))
     return largest(grown)
 

@@ -8,7 +8,14 @@ def doubt_between(old: Measurement, new: Measurement, regressed: bool) -> str:
     """Empty if the model sees all that differs. `regressed` is what the model says."""
     if compiled := compiled_in(old, new):
         return compiled
-    before, after = _kernels(old), _kernels(new)
+    return unseen_change(old, new, regressed)
+
+
+def unseen_change(old: Measurement, new: Measurement, regressed: bool, kind: str = "") -> str:
+    """Among the opaque kernels whose names begin with `kind`."""
+    before, after = (
+        {n: x for n, x in _kernels(m).items() if n.startswith(kind)} for m in (old, new)
+    )
     for name in sorted(before.keys() | after.keys()):
         if name not in before or name not in after:
             return f"only one side runs the {name}, which the model cannot see into"

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from ..basics.devices import Device
 from ..variants.head import Head, dtype_of_logits
+from ..variants.sharded.collectives import Group
+from ..variants.sharded.placement import even_shards
 from ..variants.training.rows import IGNORED
 from ..variants.traits import Traits, traits_of
 from ..workloads.cases import Case, batches_of
-from ..workloads.inputs import Inputs
+from ..workloads.inputs import EVERY_TOKEN, Inputs
 from ..workloads.specs import AS_INPUT, VariantSpec
 from . import operation_named
 from .operation import Finish, Operation, Settings
 
 _BY_ROW = ("hidden", "logits", "token_ids", "temperature")
 # What `args` may name, where the operation has no value of its own.
-_NEUTRAL = {"k": 0, "temperature": 1.0, "entropy": False, "ignore_index": IGNORED, "group": None}
+_NEUTRAL = {"k": 0, "temperature": 1.0, "entropy": False, "ignore_index": IGNORED}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Loaded:
     function: Callable[..., Any]
     head_type: Callable[..., Head] = Head  # another revision's variants get that revision's `Head`
     is_built: bool = False  # from a class, which has taken the options
+    group: Group = None  # whose ranks share each head
 
     @property
     def operation(self) -> Operation:
@@ -92,11 +95,18 @@ class Bound:
             self.spec = replace(self.spec, precision=str(dtype).removeprefix("torch."))
         self._copies: dict[int, Tensor] = {}  # for a variant that may overwrite its inputs
         self._head: Any = None
+        self._parts: list[Tensor | None] = []  # that it was made from
+        self._shard_rows: tuple[int, ...] = ()
+        self.tokens = EVERY_TOKEN  # the rows of the head that this rank holds
+        if (group := variant.group) is not None:
+            rows = self._shard_rows = even_shards(len(inputs.head.weight), group.size())
+            self.tokens = slice(sum(rows[: group.rank()]), sum(rows[: group.rank() + 1]))
 
     @torch.no_grad()
     def call(self, settings: Settings) -> Call:
         operation, spec, inputs = self.variant.operation, self.spec, self.inputs
-        values: dict[str, Any] = _NEUTRAL | operation.arguments(inputs, spec) | dict(settings)
+        values: dict[str, Any] = _NEUTRAL | operation.arguments(inputs, spec, self.tokens)
+        values |= {"group": self.variant.group, **settings}
         values["batch"] = values.get("batch", 0) * spec.takes_batches
         given = {id(each) for each in inputs.tensors().values()}
         made = {
@@ -128,18 +138,7 @@ class Bound:
     def _own(self, value: Any) -> Any:
         spec = self.variant.spec
         if isinstance(value, Head):
-            if self.variant.head_type is Head and (spec.static_weights or not spec.mutates_input):
-                return value
-            parts = [x if spec.static_weights else self._own(x) for x in (value.weight, value.bias)]
-            if (
-                self._head is None
-                or self._head.weight is not parts[0]
-                or self._head.bias is not parts[1]
-            ):
-                settings = value.vocab, value.softcap, value.scale
-                later = [value.logits_dtype] if value.logits_dtype else []
-                self._head = self.variant.head_type(*parts, *settings, *later)
-            return self._head
+            return self._own_head(value)
         if not spec.mutates_input or not any(value is x for x in self.inputs.tensors().values()):
             return value
         copy = self._copies.get(id(value))
@@ -147,3 +146,23 @@ class Bound:
             return copy.detach_().copy_(value).requires_grad_(value.requires_grad)
         self._copies[id(value)] = value.clone().requires_grad_(value.requires_grad)
         return self._copies[id(value)]
+
+    def _own_head(self, head: Head) -> Any:
+        """A shard is a view of the whole, so it follows what is done to the inputs in place."""
+        spec, group = self.variant.spec, self.variant.group
+        is_copied = spec.mutates_input and not spec.static_weights
+        if self.variant.head_type is Head and not is_copied and group is None:
+            return head
+        parts = [self._own(x) if is_copied else x for x in (head.weight, head.bias)]
+        if list(map(id, parts)) == list(map(id, self._parts)):
+            return self._head
+        self._parts = parts
+        later: dict[str, Any] = {"logits_dtype": head.logits_dtype} if head.logits_dtype else {}
+        if group is not None:
+            parts = [None if x is None else self._shard_of(x) for x in parts]
+            later.update(group=group, vocab_start=self.tokens.start, _shard_rows=self._shard_rows)
+        self._head = self.variant.head_type(*parts, head.vocab, head.softcap, head.scale, **later)
+        return self._head
+
+    def _shard_of(self, whole: Tensor) -> Tensor:
+        return whole.detach()[self.tokens].requires_grad_(whole.requires_grad)

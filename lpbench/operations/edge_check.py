@@ -11,6 +11,7 @@ from torch import Tensor
 from ..checking.edges import EdgeCase
 from ..checking.oracle import KEPT_BYTES
 from ..checking.results import WrongOutput
+from ..variants.head import Head
 from ..variants.temperature import is_one
 from ..variants.training.rows import IGNORED
 from ..workloads import needs
@@ -40,9 +41,10 @@ def check_edge_case(
     batch: int = 0,
 ) -> None:
     """Raises `WrongOutput`, `Unsuited`, or whatever the variant raises on good input."""
-    inputs = _adapted(edge.build(dtype, device), edge, variant.spec)
+    ranks = 1 if variant.group is None else variant.group.size()
+    inputs = _adapted(edge.build(dtype, device), edge, variant.spec, ranks)
     calls = _calls(edge, variant.spec)
-    if reason := needs.unserved(variant.spec, _needs_of(inputs, calls)):
+    if reason := needs.unserved(variant.spec, _needs_of(inputs, calls, ranks)):
         raise Unsuited(reason)
     if edge.validation and variant.spec.is_built_in:
         variant = replace(variant, function=variant.operation.validating(variant.function))
@@ -65,7 +67,7 @@ def check_edge_case(
             if variant.spec.claims_invariance and edge is variant.operation.edge_cases[_INEXACT]:
                 verify_invariant(trial, run)
             if edge.then:
-                other = _adapted(edge.then(dtype, device), edge, variant.spec)
+                other = _adapted(edge.then(dtype, device), edge, variant.spec, ranks)
                 if variant.spec.static_weights:
                     other = replace(other, head=inputs.head)
                 changed = variant.operation.oracle(other, exact, KEPT_BYTES)
@@ -91,7 +93,9 @@ def _calls(edge: EdgeCase, spec: VariantSpec) -> list[Settings]:
     return [*without] or [{"k": 0}]
 
 
-def _adapted(inputs: Inputs, edge: EdgeCase, spec: VariantSpec) -> Inputs:
+def _adapted(inputs: Inputs, edge: EdgeCase, spec: VariantSpec, ranks: int) -> Inputs:
+    if not needs.serves(spec, needs.UNEVEN_SHARDS) and not edge.error_names:
+        inputs = replace(inputs, head=_evened(inputs.head, ranks))
     if edge.is_adaptable and not needs.serves(spec, needs.BIAS):
         inputs = replace(inputs, head=replace(inputs.head, bias=None))
     is_tempered = isinstance(inputs, TrainingInputs)
@@ -100,7 +104,19 @@ def _adapted(inputs: Inputs, edge: EdgeCase, spec: VariantSpec) -> Inputs:
     return inputs
 
 
-def _needs_of(inputs: Inputs, calls: list[Settings]) -> list[str]:
+def _evened(head: Head, ranks: int) -> Head:
+    """With its last token repeated until the ranks get equal shares. Padding is left out."""
+    if ranks == 1 or (head.vocab == len(head.weight) and not head.vocab % ranks):
+        return head
+    tokens = torch.arange(head.vocab + -head.vocab % ranks).clamp_(max=head.vocab - 1)
+    weight, bias = (
+        None if x is None else x[tokens].requires_grad_(x.requires_grad)
+        for x in (head.weight, head.bias)
+    )
+    return replace(head, weight=weight, bias=bias, vocab_size=len(tokens))  # type: ignore[arg-type]
+
+
+def _needs_of(inputs: Inputs, calls: list[Settings], ranks: int) -> list[str]:
     head, trains = inputs.head, isinstance(inputs, TrainingInputs)
     found = {
         needs.BIAS: head.bias is not None,
@@ -111,6 +127,8 @@ def _needs_of(inputs: Inputs, calls: list[Settings]) -> list[str]:
         needs.TEMPERATURE: not is_one(getattr(inputs, "temperature", 1.0)),
         needs.IGNORED_ROWS: trains and (inputs.token_ids == IGNORED).any(),
         needs.TOP_K: any(each.get("k") for each in calls),
+        needs.SHARDS: ranks > 1,
+        needs.UNEVEN_SHARDS: ranks > 1 and (head.vocab < len(head.weight) or head.vocab % ranks),
     }
     return [need for need, is_there in found.items() if is_there]
 

@@ -10,7 +10,7 @@ from ..checking.results import Results
 from ..runs.parts import Error
 from ..variants.head import Head
 from ..workloads.cases import Case
-from ..workloads.inputs import Inputs
+from ..workloads.inputs import EVERY_TOKEN, Inputs
 from ..workloads.specs import VariantSpec
 
 Settings = Mapping[str, Any]  # a call's arguments that are no part of its inputs, such as k
@@ -35,8 +35,11 @@ class Operation(ABC):
     def output_bytes(self, case: Case) -> int: ...
 
     @abstractmethod
-    def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
-        """By name. With the settings, they must cover those that the contract lists."""
+    def arguments(self, inputs: Inputs, spec: VariantSpec, tokens: slice) -> dict[str, Any]:
+        """By name. With the settings, they must cover those that the contract lists.
+
+        `tokens` are the rows of the head that this rank holds, here and in `compare`.
+        """
 
     @abstractmethod
     def validating(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,7 +54,9 @@ class Operation(ABC):
         """What a call returned, by name. Raises `WrongOutput` if its form is wrong."""
 
     @abstractmethod
-    def compare(self, results: Results, oracle: Any, spec: VariantSpec) -> Error | None:
+    def compare(
+        self, results: Results, oracle: Any, spec: VariantSpec, tokens: slice = EVERY_TOKEN
+    ) -> Error | None:
         """The error of its logprobs, if it gives any. Raises `WrongOutput`."""
 
     def finishing(self, values: dict[str, Any], inputs: Inputs, spec: VariantSpec) -> Finish | None:

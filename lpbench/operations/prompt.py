@@ -13,7 +13,7 @@ from ..runs.parts import Error
 from ..variants.contract import check_tokens, resolve_k
 from ..variants.head import Head
 from ..workloads.cases import Case
-from ..workloads.inputs import Inputs, generate_inputs
+from ..workloads.inputs import EVERY_TOKEN, Inputs, generate_inputs
 from ..workloads.specs import VariantSpec
 from .operation import Operation, Settings
 
@@ -31,9 +31,9 @@ class Prompt(Operation):
     def output_bytes(self, case: Case) -> int:
         return case.rows * (8 * (case.top + 1) + 8)
 
-    def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
+    def arguments(self, inputs: Inputs, spec: VariantSpec, tokens: slice) -> dict[str, Any]:
         if spec.takes == "logits":
-            return {"logits": inputs.logits(), "token_ids": inputs.token_ids}
+            return {"logits": inputs.logits(tokens), "token_ids": inputs.token_ids}
         return {"hidden": inputs.hidden, "head": inputs.head, "token_ids": inputs.token_ids}
 
     def validating(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,7 +53,9 @@ class Prompt(Operation):
             returned, spec, rows, k, inputs.hidden.device, batch * spec.takes_batches
         )
 
-    def compare(self, results: Results, oracle: Oracle, spec: VariantSpec) -> Error | None:
+    def compare(
+        self, results: Results, oracle: Oracle, spec: VariantSpec, tokens: slice = EVERY_TOKEN
+    ) -> Error | None:
         return compare(results, oracle, spec.precision)
 
     def is_scored_only(self, results: Results, settings: Settings) -> bool:

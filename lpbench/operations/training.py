@@ -20,7 +20,7 @@ from ..variants.head import Head
 from ..variants.temperature import check_temperatures, flat_temperature
 from ..variants.training.rows import IGNORED
 from ..workloads.cases import Case
-from ..workloads.inputs import Inputs
+from ..workloads.inputs import EVERY_TOKEN, Inputs
 from ..workloads.specs import VariantSpec
 from ..workloads.training_inputs import TrainingInputs, for_training
 from . import prompt
@@ -44,7 +44,7 @@ class Training(Operation):
         assert case.training
         return 4 * case.rows * (case.training.chosen + case.training.entropy) + case.gradient_bytes
 
-    def arguments(self, inputs: Inputs, spec: VariantSpec) -> dict[str, Any]:
+    def arguments(self, inputs: Inputs, spec: VariantSpec, tokens: slice) -> dict[str, Any]:
         values = dict(vars(inputs))
         if "nll" in spec.returns:
             upstream = values["of_logprobs"]  # from a sum it has a stride of 0, which must stay
@@ -52,7 +52,7 @@ class Training(Operation):
                 -upstream if upstream.stride(0) else (-upstream[:1]).expand_as(upstream)
             )
         if spec.takes == "logits":
-            leaf = inputs.logits().requires_grad_()
+            leaf = inputs.logits(tokens).requires_grad_()
             with torch.enable_grad():
                 values |= {"leaf": leaf, "logits": leaf.clone() if spec.mutates_input else leaf}
         return values
@@ -93,10 +93,17 @@ class Training(Operation):
         """`finishing` has named them."""
         return dict(returned) if spec.outputs else {}
 
-    def compare(self, results: Results, oracle: TrainingOracle, spec: VariantSpec) -> Error | None:
+    def compare(
+        self,
+        results: Results,
+        oracle: TrainingOracle,
+        spec: VariantSpec,
+        tokens: slice = EVERY_TOKEN,
+    ) -> Error | None:
         gradients = tuple(name for name in results if name not in spec.outputs)
         outputs, precision = tuple(upstream_of(oracle.inputs, spec)), getattr(torch, spec.precision)
-        return compare(results, oracle, Asked(outputs, gradients, precision)) if results else None
+        asked = Asked(outputs, gradients, precision)
+        return compare(results, oracle, asked, tokens) if results else None
 
 
 def upstream_of(inputs: TrainingInputs, spec: VariantSpec) -> dict[str, Tensor]:

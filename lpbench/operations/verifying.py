@@ -83,7 +83,9 @@ class Trial:
         if key not in accepted:
             moved = {name: x.to(oracle.inputs.hidden.device) for name, x in results.items()}
             try:
-                accepted[key] = operation.compare(with_logprobs(moved, spec), oracle, spec)
+                accepted[key] = operation.compare(
+                    with_logprobs(moved, spec), oracle, spec, self.bound.tokens
+                )
             except WrongOutput as error:
                 step = "" if spec.is_built_in else hint(moved, oracle.inputs, spec)
                 raise WrongOutput(f"{error}{step}") from None

@@ -4,6 +4,8 @@ import dataclasses
 import gc
 import time
 
+import torch
+
 from ..basics.cards import Card
 from ..basics.devices import Device
 from ..operations.calling import Bound, Loaded
@@ -50,4 +52,8 @@ def predict_calls(
 def _bind(variant: Loaded, case: Case, device: Device) -> Bound:
     if device.is_cpu and variant.traits.on_cpu:
         variant = dataclasses.replace(variant, function=variant.traits.on_cpu)
+    if case.tensor_parallel > 1 and variant.group is None:  # one that has no way to communicate
+        c10d = torch._C._distributed_c10d
+        group = c10d.ProcessGroup(c10d.HashStore(), 0, case.tensor_parallel)
+        variant = dataclasses.replace(variant, group=group)
     return variant.bind(variant.operation.inputs(case, "meta"))

@@ -23,9 +23,11 @@ from .operators import Operation, Rule
 from .refusals import NEEDS_VALUES, Unpredictable
 from .shapes import Shapes, meta_tensors
 from .source_lines import is_compiling, is_variants, running_frames
+from .traffic import Traffic, is_collective
 from .work import Kernel, Timesheet
 
 T = TypeVar("T")
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -39,6 +41,10 @@ class Follower(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if any(each.__module__.startswith("torch.distributed") for each in types):
+            return NotImplemented  # a DTensor then makes the operators that a rank really runs
+        if torch._C._get_dispatch_mode(_FAKE) is not None:  # as when it works out a result's shape
+            return func(*args, **(kwargs or {}))
         # Inference mode skips autograd, which is where these are taken apart otherwise.
         if _is_composite(func):
             with self:
@@ -74,7 +80,7 @@ class Trace:
         self._rules, self._granule, self.ledger = rules, granule, ledger
         self._shapes, self.lock = Shapes(), threading.RLock()
         self.timesheet: Timesheet | None = None
-        self.is_for_cuda = False
+        self.is_for_cuda, self.traffic = False, Traffic()
         self.opaque, self._causes, self._in_place = Opaque(), Causes(), InPlace()
         self.refusals: list[Unpredictable] = []
         self.threads: set[int] = set()
@@ -137,7 +143,9 @@ class Trace:
                 holder = Holder(name, self._round(storage.nbytes()), *line)
                 self.ledger.allocate(key, holder, in_place_of=reused)
                 self._in_place.note(func, key)
-        if is_custom(func) and (inputs or outputs):
+        if is_collective(func):  # it takes no time, since a link's speed is not guessed
+            self.traffic.add(func, args, result if func.namespace != "c10d" else None, line)
+        elif is_custom(func) and (inputs or outputs):
             self.launch(f"custom operator {name}", func, (*args, *sorted(kwargs.items()), *outputs))
         elif outputs and torch.Tag.inplace_view not in func.tags:
             self._apply_rules(func, _operation(func, args, kwargs, outputs), line)
@@ -164,6 +172,8 @@ class Trace:
     def _result(self, func: Any, args: tuple[Any, ...], kwargs: Any, line: tuple[str, str]) -> Any:
         if masks.depends_on_mask(func, args):
             return masks.all_places(args[0])
+        if is_collective(func):  # the `meta` kernel of a wait makes a copy
+            return args[0] if "wait_tensor" in func.name() else func(*args, **kwargs)
         try:
             return self._shapes.run(func, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:

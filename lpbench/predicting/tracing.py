@@ -19,6 +19,7 @@ from .opaque import skipping_triton
 from .refusals import refusal_for
 from .source_lines import run_variant
 from .threads import on_other_threads
+from .traffic import Traffic
 from .work import Timesheet, Timing
 
 RULES_VERSION = 1  # raise it when a rule changes, so that stored predictions are not compared
@@ -30,6 +31,7 @@ class Prediction(Account):
     opaque: dict[str, list[str]]  # digests of the kernels that the trace cannot see into
     in_threads: bool  # some operators were called from threads of the function's own
     timing: Timing | None
+    traffic: Traffic
 
 
 def predict(
@@ -92,4 +94,5 @@ def _run(call: Callable[[], Any], trace: Trace, card: Card, mode: AsOnCuda) -> P
         opaque=trace.opaque.digests(),
         in_threads=bool(trace.threads - {threading.get_ident()}),
         timing=trace.timesheet.timing() if trace.timesheet else None,
+        traffic=trace.traffic,
     )

@@ -19,7 +19,7 @@ _WORDS = {
     Cause.OUT_OF_BUDGET: "out of memory, so over its budget of {size}: {text}",
     Cause.UNMETERED: "it works in child processes, whose memory no meter sees",
     Cause.DOUBTFUL_BASE: "both sides may have run the same code: {text}",
-    Cause.UNMODELLED: "its time cannot be predicted: {text}",
+    Cause.UNMODELLED: "it cannot be predicted: {text}",
     Cause.LOOSENED: "loosened {text}",
     Cause.OTHER_HARDWARE: "{differences}",
     Cause.SKIPPED: "{text}",

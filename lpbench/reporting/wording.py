@@ -46,9 +46,9 @@ def spent_line(spent: Spent) -> str:
 
 
 def work_line(work: Work | None) -> str:
-    if work is None:
+    if work is None or work.flops is None:
         return ""
-    moved, launches = format_bytes(work.moved_bytes), f"{work.launches:,} launch"
+    moved, launches = format_bytes(work.moved_bytes or 0), f"{work.launches or 0:,} launch"
     return f"{work.flops / 1e9:,.1f} GFLOP, {moved} moved and {launches}" + "es" * (
         work.launches != 1
     )

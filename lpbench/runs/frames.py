@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _BYTES = ("peak_bytes", "output_bytes", "peak_traced_bytes", "peak_rss_bytes")
 # Last, so that earlier columns keep their places.
-_LATER = ("retained_bytes", "mean_error", "predicted_seconds", "saved_bytes")
+_LATER = ("retained_bytes", "mean_error", "predicted_seconds", "saved_bytes", "communicated_bytes")
 _FIELDS = (
     *Subject.__dataclass_fields__,
     *("predicted", "status", "reason", "check", "median_seconds", *_BYTES),
@@ -29,7 +29,8 @@ def tidy_rows(run: Run) -> list[tuple[Any, ...]]:
 def _values(each: Measurement) -> list[Any]:
     values = [str(each.device) if name == "device" else getattr(each, name) for name in _FIELDS]
     later = each.retained_bytes, each.error and each.error.mean, each.predicted_seconds
-    return [*values, len(each.seconds), *later, each.saved_bytes]
+    carried = each.work and each.work.communicated_bytes
+    return [*values, len(each.seconds), *later, each.saved_bytes, carried]
 
 
 def to_frame(runs: Iterable[Run]) -> "pd.DataFrame":
@@ -38,5 +39,5 @@ def to_frame(runs: Iterable[Run]) -> "pd.DataFrame":
     frame = pd.DataFrame([row for run in runs for row in tidy_rows(run)], columns=list(COLUMNS))
     return frame.astype(
         dict.fromkeys(("median_seconds", "mean_error", "predicted_seconds"), "float64")
-        | dict.fromkeys((*_BYTES, "retained_bytes", "saved_bytes"), "Int64")
+        | dict.fromkeys((*_BYTES, "retained_bytes", *_LATER[-2:]), "Int64")
     )

@@ -51,14 +51,16 @@ class Spent:
 
 @dataclass(frozen=True)
 class Work:
-    """What a call gives a card to do."""
+    """What a call gives a rank to do. The first three are predicted, and the rest need a group."""
 
-    flops: int  # of products
-    moved_bytes: int
-    launches: int
+    flops: int | None = None  # of products
+    moved_bytes: int | None = None
+    launches: int | None = None
+    collectives: int | None = None
+    communicated_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        if not all(0 <= each < 1e300 for each in vars(self).values()):
+        if not all(0 <= (each or 0) < 1e300 for each in vars(self).values()):
             raise ValueError("every figure must be a count")
 
 
@@ -150,6 +152,11 @@ class Subject:
     @property
     def is_training(self) -> bool:
         return "-training-" in self.case_id
+
+    @property
+    def tensor_parallel(self) -> int:
+        found = re.search(r"-tensor_parallel(\d{1,9})$", self.case_id)
+        return int(found[1]) if found else 1
 
     @property
     def shape_id(self) -> str:

@@ -85,6 +85,7 @@ class Measurement(Subject):
     holders: tuple[Holder, ...] = ()
     retainers: tuple[Holder, ...] = ()
     savers: tuple[Holder, ...] = ()
+    exchanges: tuple[Holder, ...] = ()  # the bytes that each line's collectives carry
     timeline_bytes: tuple[int, ...] = ()
     details: Table = field(default_factory=dict)
 

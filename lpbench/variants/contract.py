@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .head import Head, describe, is_integer
+from .head import Head, describe, is_integer, is_split
+from .sharded.placement import is_dtensor
 
 Outputs = tuple[Tensor, Tensor, Tensor]  # ids, logprobs, ranks
 Variant = Callable[..., Outputs]
@@ -34,8 +35,10 @@ def check_option(name: str, value: int) -> None:
         raise ValueError(f"{name} is {value!r}; it must be true or false")
 
 
-def check_invariance(batch_invariant: bool, is_cpu: bool) -> None:
+def check_invariance(batch_invariant: bool, head: Head, is_cpu: bool) -> None:
     check_option("batch_invariant", batch_invariant)
+    if batch_invariant and is_split(head):
+        raise ValueError("batch_invariant cannot shard; leave it out, or give the whole head")
     if batch_invariant and not is_cpu:
         raise ValueError(
             "batch_invariant has not been shown to hold on CUDA; leave it out, or run on the CPU"
@@ -58,6 +61,8 @@ def check_shapes(hidden: Tensor, head: Head, token_ids: Tensor, several: bool = 
             f"token_ids must be a tensor {list(rows)}, one id for each row of hidden, "
             f"{'or have one more dimension for several, ' * several}not {describe(token_ids)}"
         )
+    if head.group is not None and is_dtensor(token_ids):
+        raise ValueError("token_ids is a DTensor; pass its .full_tensor()")
     if token_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"token_ids is {token_ids.dtype}; cast it to int64 or int32")
     if token_ids.device != hidden.device:

@@ -1,12 +1,16 @@
 """The output layer of a language model."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from .products import float32_projection
+from .sharded import placement
+from .sharded.agreement import Facts, compare
+from .sharded.collectives import Group, joined, replicated
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -17,6 +21,10 @@ class Head:
 
     `weight` is `[padded vocab, hidden]`. Rows from `vocab_size` on are padding and never count.
     With `logits_dtype=torch.float32`, logits are not rounded to the weight's half precision.
+
+    With a `group`, `weight` and `bias` are this rank's rows, and every rank must make its Head
+    together, unless it gives `vocab_size` and `vocab_start`. A `DTensor` sharded by rows needs no
+    `group`.
     """
 
     weight: Tensor
@@ -25,31 +33,58 @@ class Head:
     softcap: float | None = None
     scale: float = 1.0
     logits_dtype: torch.dtype | None = None
+    group: Group = None
+    vocab_start: int | None = None  # the id of this rank's first token
+    # Each rank's rows, in a head that the ranks have just agreed on. A user's own has none.
+    _shard_rows: tuple[int, ...] = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_is_whole", self.vocab_size is None)
-        self.validate()
+        _set(self, _is_whole=self.vocab_size is None)
+        if placement.is_sharded(self.weight):
+            self._take_placement()
+        elif self.group is not None:
+            placement.check_group(self.group)
+        if (
+            is_split(self)
+            and self._shard_rows
+            and len(self.weight) != self._shard_rows[self.group.rank()]
+        ):
+            _set(self, _shard_rows=())  # it was copied with another weight
+        if not is_split(self):
+            _set(self, vocab_start=self.vocab_start or 0)
+            self.validate()
+        elif self.vocab_size is None or self.vocab_start is None:
+            _settle(self, agree(self, "making a Head"))
+        # Or else the first call checks it: an error on one rank here would leave the rest waiting.
+
+    def _take_placement(self) -> None:
+        group = placement.group_of("weight", self.weight)
+        if placement.is_dtensor(self.bias):
+            placement.group_of("bias", self.bias)
+        _set(self, group=group)
+        _settle(self, placement.even_shards(len(self.weight), group.size()))
 
     def validate(self) -> None:
         """Also made at each call, since a parameter's data can be swapped, as FSDP does."""
+        if self.group is not None and any(map(placement.is_dtensor, (self.weight, self.bias))):
+            return without_dtensors(self).validate()
         weight = self.weight
-        if not isinstance(weight, Tensor) or weight.dim() != 2 or 0 in weight.shape:
+        if (
+            not isinstance(weight, Tensor)
+            or weight.dim() != 2
+            or 0 in weight.shape[is_split(self) :]
+        ):
             raise ValueError(f"weight must be a tensor [vocab, hidden], not {describe(weight)}")
         if weight.dtype not in DTYPES:
             raise ValueError(f"weight is {weight.dtype}; cast it to float32, float16 or bfloat16")
         padded = weight.shape[0]
-        if self.vocab_size is None:
-            object.__setattr__(self, "vocab_size", padded)
-        elif vars(self)["_is_whole"] and self.vocab_size != padded:
-            raise ValueError(
-                f"the weight had {self.vocab_size} rows when its Head was made, and has {padded} "
-                "now; gather it first, or make a new Head"
-            )
-        elif not is_integer(self.vocab_size) or not 1 <= self.vocab_size <= padded:
-            raise ValueError(
-                f"vocab_size is {self.vocab_size!r}; it must be a whole number from 1 to the "
-                f"weight's {padded} rows"
-            )
+        if is_split(self):
+            for name, least in (("vocab_size", 1), ("vocab_start", 0)):
+                value = getattr(self, name)
+                if value is not None and not (is_integer(value) and value >= least):
+                    raise ValueError(f"{name} is {value!r}; give a whole number from {least} up")
+        else:
+            self._validate_vocab(padded)
         if self.bias is not None:
             if not isinstance(self.bias, Tensor) or self.bias.shape != (padded,):
                 raise ValueError(
@@ -67,21 +102,53 @@ class Head:
                 "weight's dtype"
             )
 
+    def _validate_vocab(self, padded: int) -> None:
+        if self.vocab_start:
+            raise ValueError(
+                f"vocab_start is {self.vocab_start!r}, but no other rank holds the tokens before "
+                "it; give the group too"
+            )
+        if self.vocab_size is None:
+            _set(self, vocab_size=padded)
+        elif vars(self)["_is_whole"] and self.vocab_size != padded:
+            raise ValueError(
+                f"the weight had {self.vocab_size} rows when its Head was made, and has {padded} "
+                "now; gather it first, or make a new Head"
+            )
+        elif not is_integer(self.vocab_size) or not 1 <= self.vocab_size <= padded:
+            raise ValueError(
+                f"vocab_size is {self.vocab_size!r}; it must be a whole number from 1 to the "
+                f"weight's {padded} rows"
+            )
+
     @property
     def vocab(self) -> int:
         """The number of real tokens."""
         return int(self.vocab_size or self.weight.shape[0])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[..., hidden]` to `[..., vocab]`, rounded to the logits' dtype after each step."""
+        """`[..., hidden]` to `[..., vocab]`, rounded to the logits' dtype after each step.
+
+        With a group, every rank gathers them all.
+        """
+        if self.group is None:
+            return self._project(hidden, self.vocab)
+        own = without_dtensors(self)
+        if not is_split(self):
+            return own._project(placement.whole_hidden(hidden), self.vocab)
+        widths = tokens_by_rank(self, hidden)
+        hidden = replicated(placement.whole_hidden(hidden), self.group)
+        return joined(own._project(hidden, widths[self.group.rank()]), widths, self.group)
+
+    def _project(self, hidden: Tensor, tokens: int) -> Tensor:
         if self.logits_dtype == torch.float32:
             logits = float32_projection(hidden, self.weight)
         else:
             logits = hidden @ self.weight.T
         if self.bias is not None:
             logits += self.bias
-        if self.vocab < len(self.weight):
-            logits = logits[..., : self.vocab]
+        if tokens < len(self.weight):
+            logits = logits[..., :tokens]
         return cap_and_scale(self, logits)
 
     def require_alike(self, name: str, tensor: Tensor) -> None:
@@ -95,6 +162,91 @@ class Head:
                 raise ValueError(
                     f"{name} is {theirs} but the weight is {ours}; convert one with .to(...)"
                 )
+
+
+def is_split(head: Head) -> bool:
+    """Whether other ranks hold some of it."""
+    return head.group is not None and head.group.size() > 1
+
+
+def without_dtensors(head: Head) -> Head:
+    """Anew for each call, since that is how their gradients find the way back."""
+    if not any(map(placement.is_dtensor, (head.weight, head.bias))):
+        return head
+    return replace(head, weight=placement.own_part(head.weight), bias=placement.own_part(head.bias))
+
+
+def tokens_by_rank(head: Head, hidden: Tensor | None = None) -> tuple[int, ...]:
+    """Unless the ranks have just agreed on the head, they do so now, and on `hidden`."""
+
+    def about_hidden() -> Facts:
+        if hidden is None:
+            return {}
+        whole, width = placement.whole_hidden(hidden), head.weight.shape[1]
+        if not isinstance(whole, Tensor) or whole.shape[-1:] != (width,):
+            raise ValueError(f"hidden must be a tensor [..., {width}], not {describe(whole)}")
+        if not torch.is_autocast_enabled("cuda" if whole.is_cuda else "cpu"):
+            head.require_alike("hidden", whole)
+        is_trained = whole.requires_grad and torch.is_grad_enabled()
+        return {"hidden": describe(whole), "hidden's requires_grad": is_trained}
+
+    rows = head._shard_rows or agree(head, "gathering logits", about_hidden)
+    return placement.real_tokens(rows, head.vocab)
+
+
+def is_predicted(head: Head) -> bool:
+    """Then there are no other ranks to ask."""
+    is_meta = getattr(head.weight, "is_meta", False)
+    return is_meta and (bool(head._shard_rows) or placement.is_pretended(head.group))
+
+
+def agree(head: Head, step: str, facts: Callable[[], Facts] = dict) -> tuple[int, ...]:
+    """Each rank's rows. All raise if any one's head or `facts` are bad, or unlike the rest."""
+    weight, ranks = placement.own_part(head.weight), head.group.size()
+    try:
+        head.validate()
+        given = facts()
+    except ValueError as error:
+        if not is_predicted(head):
+            compare(head.group, {}, error=error)
+        raise
+    if is_predicted(head):
+        padded = max(ranks * len(weight), head.vocab_size or 0)
+        return head._shard_rows or placement.even_shards(padded, ranks)
+    alike = {name: getattr(head, name) for name in ("vocab_size", "softcap", "scale")} | {
+        "the weight's width": weight.shape[1],
+        "the weight's dtype": weight.dtype,
+        "the weight's device": weight.device.type,
+        "the logits' dtype": dtype_of_logits(head),
+        "whether there is a bias": head.bias is not None,
+    }
+    all_facts = {"the step": step} | alike | given
+    rows, starts = zip(
+        *compare(head.group, all_facts, (len(weight), head.vocab_start)), strict=True
+    )
+    for rank, start in enumerate(starts):
+        if start not in (None, sum(rows[:rank])):
+            raise ValueError(
+                f"vocab_start is {start} on rank {rank}, but the ranks before it hold "
+                f"{sum(rows[:rank])} rows; shards must be in rank order, with no gaps"
+            )
+    if (head.vocab_size or 1) > sum(rows):
+        raise ValueError(
+            f"vocab_size is {head.vocab_size}, but the shards have {sum(rows)} rows in all; "
+            "give each rank its own rows of the weight"
+        )
+    return rows
+
+
+def _settle(head: Head, shard_rows: tuple[int, ...]) -> None:
+    found = {"vocab_size": sum(shard_rows), "vocab_start": sum(shard_rows[: head.group.rank()])}
+    unknown = {name: value for name, value in found.items() if getattr(head, name) is None}
+    _set(head, _is_whole=False, **unknown)
+
+
+def _set(head: Head, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(head, name, value)
 
 
 def dtype_of_logits(head: Head) -> torch.dtype:

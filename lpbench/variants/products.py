@@ -68,7 +68,8 @@ class _FromHalf(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
         hidden, weight = ctx.saved_tensors
         dtype = operand_dtype(hidden, weight, torch.float32)
-        rows, slopes = hidden.reshape(-1, weight.shape[1]), upstream.reshape(-1, len(weight))
+        rows = hidden.reshape(-1, weight.shape[1])
+        slopes = upstream.reshape(len(rows), len(weight))
         needs_hidden, needs_weight = ctx.needs_input_grad
         with without_autocast(hidden):
             rows, slopes = rows.to(dtype), slopes.to(dtype)

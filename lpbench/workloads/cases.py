@@ -64,6 +64,7 @@ class Case:
     hidden_dtype: str = ""  # the same; only a caller's own tensors give one
     training: Training | None = None
     batch: int = 0  # sequences that a user's variant gets the rows as; 0 for flat rows
+    tensor_parallel: int = 1  # ranks that share the head
 
     def __post_init__(self) -> None:
         if self.k > self.vocab:
@@ -99,6 +100,7 @@ class Case:
             "float32_logits" if self.logits_dtype else "",
             f"batch{self.batch}" if self.batch else "",
             *(self.training.id_parts if self.training else ()),
+            f"tensor_parallel{self.tensor_parallel}" if self.tensor_parallel > 1 else "",
         ]
         return "-".join(filter(None, parts))
 
@@ -113,9 +115,11 @@ class Case:
 
     @property
     def gradient_bytes(self) -> int:
+        """On the first rank."""
         if not self.training:
             return 0
-        of_head = (self.vocab + self.padding) * (self.hidden + self.bias) * ITEM_BYTES[self.dtype]
+        tokens = -(-(self.vocab + self.padding) // self.tensor_parallel)
+        of_head = tokens * (self.hidden + self.bias) * ITEM_BYTES[self.dtype]
         of_hidden = self.rows * self.hidden * ITEM_BYTES[self.hidden_dtype or self.dtype]
         return of_head * (not self.training.frozen_head) + of_hidden * (
             not self.training.frozen_hidden

@@ -16,6 +16,7 @@ from .cases import Case
 _PIECE = 2**18  # values from one generator; fixed, so that threads do not change the result
 _WEIGHT, _BIAS, _HIDDEN, _TOKENS = range(4)
 SHARP_ROWS = 4
+EVERY_TOKEN = slice(None)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Inputs:
         hidden, token_ids = self.hidden[rows].clone(), self.token_ids[rows].clone()
         return Inputs(hidden, self.head, token_ids, projected=logits)
 
-    def logits(self) -> Tensor:
+    def logits(self, tokens: slice = EVERY_TOKEN) -> Tensor:
         logits = self.head.logits(self.hidden) if self.projected is None else self.projected
-        return logits.contiguous()
+        return logits[:, tokens].contiguous()
 
     def sharpened(self) -> "Inputs":
         """Generated inputs whose first rows' logits have deviations of at least 48, 24, 12 and 6.
@@ -62,7 +63,7 @@ def page_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def head_key(case: Case) -> Case:
     """Equal for cases that have the same head."""
-    return dataclasses.replace(case, rows=1, k=0, training=None, batch=0)
+    return dataclasses.replace(case, rows=1, k=0, training=None, batch=0, tensor_parallel=1)
 
 
 def generate_head(case: Case, device: str) -> Head:

@@ -8,7 +8,7 @@ from .specs import VariantSpec
 _THROUGH_THE_HEAD = ("head", "logits")
 BIAS, SOFTCAP, SCALE, PADDING = "a bias", "a soft cap", "a scale", "padding in its weight"
 WIDE_LOGITS, TEMPERATURE, IGNORED_ROWS = "float32 logits", "a temperature", "ignored rows"
-TOP_K = "a top k"
+TOP_K, SHARDS, UNEVEN_SHARDS = "a top k", "a sharded head", "shards of unequal size"
 # The arguments that would serve each need.
 _SERVED_BY = {
     BIAS: ("bias", *_THROUGH_THE_HEAD),
@@ -16,11 +16,13 @@ _SERVED_BY = {
     TEMPERATURE: ("temperature",),
     IGNORED_ROWS: ("ignore_index",),
     TOP_K: ("k",),
+    SHARDS: ("head", "group"),
+    UNEVEN_SHARDS: ("head",),  # which alone says where a shard starts
 }
 
 
 def needs_of(case: Case) -> list[str]:
-    how = case.training
+    how, ranks = case.training, case.tensor_parallel
     found = {
         BIAS: case.bias,
         SOFTCAP: case.softcap,
@@ -30,13 +32,16 @@ def needs_of(case: Case) -> list[str]:
         TEMPERATURE: how and how.temperature != 1,
         IGNORED_ROWS: how and how.ignored,
         TOP_K: case.k,
+        SHARDS: ranks > 1,
+        UNEVEN_SHARDS: ranks > 1 and (case.padding or case.vocab % ranks),
     }
     return [need for need, is_there in found.items() if is_there]
 
 
 def serves(spec: VariantSpec, need: str) -> bool:
-    """The plain contract serves them all."""
-    return not spec.args or any(name in spec.args for name in _SERVED_BY[need])
+    """The plain contract serves them all, but that logits alone tell nothing of other ranks."""
+    is_plain = not spec.args and need not in (SHARDS, UNEVEN_SHARDS)
+    return is_plain or any(name in spec.arguments for name in _SERVED_BY[need])
 
 
 def unserved(spec: VariantSpec, needs: Iterable[str]) -> str:
@@ -52,6 +57,8 @@ def not_given(spec: VariantSpec, case: Case) -> str:
     wanted = "entropy" if case.training and case.training.entropy else "logprobs"
     if case.training and spec.outputs and wanted not in spec.outputs:
         return f"the case asks for {wanted}, which it does not give"
+    if case.tensor_parallel > 1 and not spec.outputs:
+        return "a floor cannot shard"
     return ""
 
 

@@ -55,6 +55,7 @@ class VariantSpec:
     devices: tuple[str, ...] = ()  # empty for all
     requires: tuple[str, ...] = ()  # modules without which it is skipped
     limits: dict[str, Any] = field(default_factory=dict)
+    is_sharded: bool = False  # in some case of its suite, and it is not built in
 
     @classmethod
     def plain(cls, name: str, function: str, operation: str, options: dict[str, Any]) -> Self:
@@ -78,6 +79,11 @@ class VariantSpec:
     @property
     def arguments(self) -> tuple[str, ...]:
         return self.args or self.contract.arguments[self.takes]
+
+    @property
+    def needs_group(self) -> bool:
+        """Even in one process, where it is given a group of one."""
+        return "group" in self.args or self.is_sharded
 
     @property
     def takes_batches(self) -> bool:

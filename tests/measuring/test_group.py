@@ -22,7 +22,7 @@ from tests.support import ROOT, variant_source, write
 def crew(tmp_path):
     with contextlib.ExitStack() as stack:
         launcher = Launcher.open(Server(threads=1), stack)
-        yield Crew(launcher, Setup(Tree(str(tmp_path), str(tmp_path)), 1, 60, ranks=3))
+        yield Crew(launcher, Setup(Tree(str(tmp_path), str(tmp_path)), 1, 60))
 
 
 def meeting(then):
@@ -34,7 +34,9 @@ def meeting(then):
         f"    is_last = os.getpid() == max(map(int, os.listdir('met'))); {then}"
     )
     path = Path(write("v.py", variant_source(body))).resolve()
-    return Job(Case(50, 4, 2, 0), VariantSpec("v", "logprobs", file=str(path)), CPU)
+    return Job(
+        Case(50, 4, 2, 0, tensor_parallel=3), VariantSpec("v", "logprobs", file=str(path)), CPU
+    )
 
 
 def test_every_rank_gets_the_request_at_once_and_replies(crew):
@@ -46,10 +48,11 @@ def test_every_rank_gets_the_request_at_once_and_replies(crew):
     ("fault", "reason"), [("1 / 0", "ZeroDivisionError"), ("os.kill(os.getpid(), 9)", "SIGKILL")]
 )
 def test_one_ranks_fault_names_it_and_ends_the_ranks_that_wait(crew, fault, reason):
+    job = meeting(f"{fault} if is_last else time.sleep(999)")
     with pytest.raises(Fault, match=f"rank 2: .*{reason}"):
-        crew.ask(requests.time_call, meeting(f"{fault} if is_last else time.sleep(999)"), 0.0)
+        crew.ask(requests.time_call, job, 0.0)
     assert not [pid for pid in os.listdir("met") if Path("/proc", pid).exists()]
-    assert len(crew.ask_all(requests.survey)) == 3
+    assert len(crew.ask_all(requests.release, job)) == 3
 
 
 @pytest.mark.slow

@@ -11,15 +11,18 @@ from ...runs.parts import Error, RelativeError
 from ..errors import RowErrors, require_unbiased, summarise
 from ..logits import UNIT, half_unit
 from ..results import Results, WrongOutput
-from .gradients import BIAS, Asked, expected_gradients
+from .gradients import BIAS, HIDDEN, Asked, expected_gradients
 from .oracle import IGNORED, Expected, TrainingOracle
 
 _ALL = (slice(None),)
 
 
 @torch.no_grad()
-def compare(results: Results, oracle: TrainingOracle, asked: Asked) -> Error | None:
-    """Check every value, and return the errors. Raises `WrongOutput`."""
+def compare(results: Results, oracle: TrainingOracle, asked: Asked, tokens: slice) -> Error | None:
+    """Check every value, and return the errors. Raises `WrongOutput`.
+
+    Gradients that have a value for each token have only those of `tokens`.
+    """
     scored, spread = oracle.scored(asked.precision), oracle.spread
     error, relative = None, defaultdict(list)
     if "logprobs" in results:
@@ -31,7 +34,9 @@ def compare(results: Results, oracle: TrainingOracle, asked: Asked) -> Error | N
         bounds = spread(scored.entropy), spread(scored.entropy_allowed)
         signed = _check(results, Expected("entropy", _ALL, *bounds))[oracle.kept]
         relative["entropy"].append((signed.abs() / (1 + scored.entropy))[:, 0])
-    for expected in expected_gradients(oracle, asked):
+    for whole in expected_gradients(oracle, asked):
+        if (expected := _of_shard(whole, tokens, len(oracle.head.weight))) is None:
+            continue
         signed = _check(results, expected)
         if expected.name != BIAS and signed.shape == expected.values.shape:
             sizes = expected.values.norm(dim=1)
@@ -39,6 +44,19 @@ def compare(results: Results, oracle: TrainingOracle, asked: Asked) -> Error | N
             relative[expected.name].append((signed.norm(dim=1) / sizes).clamp_(max=1))
     others = (_summarise(name, torch.cat(parts)) for name, parts in relative.items())
     return error and dataclasses.replace(error, others=tuple(filter(None, others)))
+
+
+def _of_shard(expected: Expected, tokens: slice, padded: int) -> Expected | None:
+    if expected.name == HIDDEN or tokens == slice(None):
+        return expected
+    *before, tile = expected.place
+    start, stop = max(tile.start, tokens.start), min(tile.stop or padded, tokens.stop)
+    if start >= stop:
+        return None
+    # That of the padding is one zero for all of it.
+    part = (*before, slice(start - tile.start, stop - tile.start) if tile.stop else slice(None))
+    place = (*before, slice(start - tokens.start, stop - tokens.start))
+    return Expected(expected.name, place, expected.values[part], expected.allowed[part])
 
 
 def _check(results: Results, expected: Expected) -> Tensor:

@@ -9,6 +9,8 @@ from ...runs.parts import Key, Status, Subject
 from ...runs.schema import Measurement, Run
 from ..options import Observer
 
+Digests = tuple[tuple[int, ...], ...]
+
 
 class Record:
     def __init__(self, observer: Observer) -> None:
@@ -17,7 +19,7 @@ class Record:
         self._origins: dict[str, Origins] = {}
         self._imported: dict[str, Imported] = {}
         self._in_libraries: dict[str, tuple[Job, str]] = {}
-        self._digests: dict[Key, tuple[int, ...]] = {}
+        self._digests: dict[Key, Digests] = {}
         self._data: dict[str, str] = {}
         self._sources: dict[str, str] = {}
         self._shared: set[str] = set()
@@ -51,8 +53,8 @@ class Record:
         """Each variant's first job, and what it found in libraries that it had imported itself."""
         return self._in_libraries
 
-    def digest(self, subject: Subject) -> tuple[int, ...]:
-        """Of its checked output. A resumed run has none."""
+    def digests(self, subject: Subject) -> Digests:
+        """Of each rank's checked output. A resumed run has none."""
         return self._digests.get(subject.key, ())
 
     @property
@@ -93,8 +95,8 @@ class Record:
             )
         )
 
-    def add_digest(self, subject: Subject, digest: tuple[int, ...]) -> None:
-        self._digests[subject.key] = digest
+    def add_digests(self, subject: Subject, digests: Digests) -> None:
+        self._digests[subject.key] = digests
 
     def add_imported(self, variant: str, imported: Imported) -> None:
         self._imported[variant] = imported

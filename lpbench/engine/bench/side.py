@@ -53,7 +53,9 @@ class Side:
         """Whether it may work while the other side does, on a step that is not timed."""
         size = task.case.input_bytes + BYTES_A_LOGIT * task.case.rows * task.case.vocab
         size += 8 * task.case.gradient_bytes  # copies of them, and what the oracle keeps
-        is_light = task.predicted or (task.device.is_cpu and size <= LIGHT_BYTES)
+        is_light = task.predicted or (
+            task.device.is_cpu and size <= LIGHT_BYTES and task.case.tensor_parallel == 1
+        )
         is_patient = self.setup.timeout_seconds >= PATIENT_SECONDS
         return is_light and is_patient and not self.specs[task.variant].static_weights
 

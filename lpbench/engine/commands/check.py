@@ -7,7 +7,7 @@ from typing import Literal
 from ...basics.devices import Device
 from ...measuring import requests
 from ...measuring.parent.crew import Crew
-from ...measuring.protocol import Fault
+from ...measuring.protocol import Fault, Grouping
 from ...runs.parts import Status
 from ...workloads.specs import VariantSpec
 from ..options import Observer
@@ -29,6 +29,7 @@ def check_edges(
     devices: list[Device],
     observer: Observer,
     batch: int = 0,
+    ranks: int = 1,
 ) -> list[EdgeResult]:
     crew.ask(requests.load, spec)
     edges = crew.ask(requests.list_edges, spec.operation)
@@ -38,7 +39,15 @@ def check_edges(
         if spec.static_weights:  # a process may give it only one head
             crew.stop()
         try:
-            crew.ask(requests.check_edge, spec, name, dtype, device, batch)
+            crew.ask(
+                requests.check_edge,
+                Grouping.of(spec, ranks, device),
+                spec,
+                name,
+                dtype,
+                device,
+                batch,
+            )
             results.append(EdgeResult(name, dtype, device, "ok"))
         except Fault as fault:
             is_advice = edges[name] and not spec.is_built_in and fault.status != "skipped"

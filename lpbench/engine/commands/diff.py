@@ -1,6 +1,6 @@
 """Where two variants disagree, or one with itself at other batch sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...basics.errors import InputError
 from ...basics.units import counted
@@ -48,6 +48,8 @@ def compare_turns(
 ) -> tuple[list[Comparison], list[str]]:
     """Each of them with the last, and the notes on them."""
     notes = [note for turn in turns for note in _left_out(turn.job)]
+    if any(turn.job.variant.needs_group for turn in turns):  # one worker must keep all the answers
+        turns = [replace(turn, job=_grouped(turn.job)) for turn in turns]
     for turn in turns:
         crew.ask(requests.load, turn.job.variant)
     observer.stage("comparing", len(turns))
@@ -61,7 +63,14 @@ def compare_turns(
         notes += [f"{job.variant.name}: {remark}"] * bool(remark)
         observer.step(turn.label)
     pairs = [(slot, slots[-1]) for slot in slots[:-1]]
-    return crew.ask(requests.compare_answers, job, pairs, model), list(dict.fromkeys(notes))
+    by_rank = crew.ask_all(requests.compare_answers, job, pairs, model)
+    notes += ["each comparison is that of the rank where they differ most"] * (len(by_rank) > 1)
+    worst = [max(each, key=lambda x: (x.lost, x.largest)) for each in zip(*by_rank, strict=True)]
+    return worst, list(dict.fromkeys(notes))
+
+
+def _grouped(job: Job) -> Job:
+    return replace(job, variant=replace(job.variant, is_sharded=True))
 
 
 def _left_out(job: Job) -> list[str]:

@@ -107,7 +107,7 @@ def _inspect(side: Side, task: Task, meter: bool) -> tuple[Measurement, bool]:
     if side.record.origins[task.variant].is_all_new:
         reason = "new: none of its code is in the base"
         return side.measurement(task, status="skipped", reason=reason), found.left_state
-    side.record.add_digest(task, found.digest)
+    side.record.add_digests(task, found.digests)
     status = "wrong" if found.wrong else "ok"
     return side.measurement(
         task, status=status, reason=found.wrong, footprint=found.footprint, **vars(found.figures)
@@ -121,9 +121,9 @@ def _ask(side: Side, task: Task, meter: bool) -> Inspected:
     if task.variant not in record.imported:
         record.add_imported(task.variant, crew.ask(requests.load, job.variant, job.device))
     found = crew.ask(requests.inspect, job, meter, record.imported[task.variant])
-    record.add_origins(task.variant, loaded := crew.ask(requests.origins))
+    record.add_origins(task.variant, found.origins)
     record.add_in_libraries(job, found.in_libraries)
-    found = replace(found, footprint=_whole_footprint(side, task, found.footprint, loaded))
+    found = replace(found, footprint=_whole_footprint(side, task, found.footprint, found.origins))
     if not job.variant.static_weights or task.predicted or found.wrong:
         return found
     crew.stop()

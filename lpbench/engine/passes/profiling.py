@@ -34,7 +34,7 @@ def profile_together(task: Task, sides: list[Side]) -> None:
         for side, taken in zip(sides, profiles, strict=True):
             side.record.add(replace(side.record[task], spent=_typical(taken)))
             if task.device.is_card:
-                side.timers.ask(requests.release)
+                side.timers.ask(requests.release, side.job(task))
 
 
 def _typical(profiles: list[list[Spent]]) -> tuple[Spent, ...]:

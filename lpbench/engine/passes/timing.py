@@ -128,7 +128,7 @@ def _take_turns(slots: list[Slot], process: int, paired: bool) -> None:
         side.record.add_startup(first.setup_seconds + max(0, first.seconds - 2 * taken[-1].seconds))
         if task.device.is_card:
             with contextlib.suppress(Fault):
-                side.timers.ask(requests.release)
+                side.timers.ask(requests.release, side.job(task))
     if took_oracle:
         _restart(slots)
 
@@ -160,11 +160,11 @@ def _sample(slot: Slot, core: int | None) -> Sample:
 def _check_again(slots: list[Slot], at_once: bool) -> bool:
     """Whether that took the oracle, which leaves a worker unlike the other side's."""
     for side, task in slots if at_once else ():
-        side.timers.begin(requests.check_again, side.job(task), side.record.digest(task))
+        side.timers.begin(requests.check_again, side.job(task), side.record.digests(task))
     took_oracle = False
     for side, task in slots:
         with _lost_on_fault((side, task)):
-            digest = side.record.digest(task)
+            digest = side.record.digests(task)
             took_oracle |= side.timers.ask(requests.check_again, side.job(task), digest)
     return took_oracle
 

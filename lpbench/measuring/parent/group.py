@@ -4,20 +4,23 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..protocol import Fault, Reply, Request, Setup
+from ..protocol import Fault, Inspected, Meeting, Reply, Request, Setup
+from .blaming import Trouble, blame
 from .endings import explain, system_kills
 from .launcher import Launcher
 
 TotalsListener = Callable[[str, dict[str, int]], None]
+SETTLING_SECONDS = 0.5  # after one rank's trouble, for the others to show theirs
 
 
 class Group:
     def __init__(self, launcher: Launcher, setup: Setup, on_totals: TotalsListener) -> None:
         self._launcher, self._setup, self._on_totals = launcher, setup, on_totals
-        self._workers = [launcher.fork(setup, rank) for rank in range(setup.ranks)]
+        self._workers = launcher.fork_group(setup)
         self._begun: Request | None = None
 
     @property
@@ -27,9 +30,8 @@ class Group:
     def begin(self, request: Request) -> None:
         """Set the workers going. The next `ask` must be for the same."""
         self._begun, self._kills = request, system_kills()
-        for worker in self._workers:
-            with contextlib.suppress(OSError):  # if it has died, the wait for its reply says how
-                worker.connection.send(request)
+        for rank in self._workers:
+            self._send(rank, request)
 
     def ask(self, request: Request) -> list[Any]:
         """Each rank's result. Raises `Fault` or `InputError`, and then the group has ended:
@@ -47,7 +49,7 @@ class Group:
 
     def stop(self) -> None:
         while self._workers:
-            worker = self._workers.pop()
+            worker = self._workers.popitem()[1]
             worker.connection.close()
             self._launcher.reap(worker, kill=True)
 
@@ -55,35 +57,71 @@ class Group:
         # Workers time each call themselves. This is for one that is stopped or blocks the alarm.
         # The hour is for the oracle, which is slow on large cases.
         deadline = time.monotonic() + 6 * self._setup.timeout_seconds + 3600
-        pending, results = dict(enumerate(self._workers)), {}
-        while pending:
-            ready = wait([worker.connection for worker in pending.values()], timeout=1)
-            for rank, worker in list(pending.items()):
-                if worker.connection in ready:
-                    try:
-                        results[rank] = self._accept(rank, worker.connection.recv())
-                        del pending[rank]
-                        continue
-                    except (EOFError, OSError):
-                        time.sleep(0.02)  # it is on its way out
-                elif ready:
+        results: dict[int, Any] = {}
+        notes: dict[int, Any] = {}
+        troubles: list[Trouble] = []
+        pending, until = set(self._workers), float("inf")
+        while pending and time.monotonic() < until:
+            for rank, heard in self._listen(pending, time.monotonic() > deadline):
+                pending.remove(rank)
+                if isinstance(heard, Meeting):
+                    notes[rank] = heard.note
+                elif isinstance(heard, Trouble):
+                    troubles.append(heard)
+                    until = self._settle(troubles, until)
+                else:
+                    results[rank] = heard.result
+            if notes and not pending and not troubles:
+                for rank in notes:
+                    self._send(rank, list(map(notes.get, self._workers)))
+                pending, notes = set(notes), {}
+        if not troubles:
+            return [results[rank] for rank in sorted(results)]
+        found, who = blame(troubles, len(self._workers), sorted({*results, *notes}))
+        if isinstance(found, Inspected):
+            self.stop()
+            return [replace(found, wrong=who.format(found.wrong))]
+        if isinstance(found, Fault):
+            raise Fault(found.status, who.format(found.reason), found.lacks_module)
+        raise found
+
+    def _listen(
+        self, ranks: set[int], is_late: bool
+    ) -> list[tuple[int, Meeting | Reply | Trouble]]:
+        ready = wait([self._workers[rank].connection for rank in ranks], SETTLING_SECONDS)
+        heard: list[tuple[int, Meeting | Reply | Trouble]] = []
+        for rank in sorted(ranks):
+            worker = self._workers[rank]
+            if worker.connection in ready:
+                try:
+                    heard.append((rank, self._accept(rank, worker.connection.recv())))
                     continue
-                late = time.monotonic() > deadline
-                if (code := self._launcher.reap(worker, kill=late)) is not None:
-                    code, killed = -signal.SIGALRM if late else code, system_kills() > self._kills
-                    fault = explain(code, worker.log, self._setup.timeout_seconds, killed)
-                    raise self._of_rank(rank, fault)
-        return [results[rank] for rank in sorted(results)]
+                except (EOFError, OSError):
+                    time.sleep(0.02)  # it is on its way out
+            elif ready:
+                continue
+            if (code := self._launcher.reap(worker, kill=is_late)) is not None:
+                code, killed = -signal.SIGALRM if is_late else code, system_kills() > self._kills
+                fault = explain(code, worker.log, self._setup.timeout_seconds, killed)
+                heard.append((rank, Trouble(rank, fault, has_died=True)))
+        return heard
 
-    def _accept(self, rank: int, reply: Reply) -> Any:
-        self._on_totals(str(self._workers[rank].log), reply.totals)
-        if isinstance(reply.error, Fault):
-            raise self._of_rank(rank, reply.error)
-        if reply.error:
-            raise reply.error
-        return reply.result
+    def _accept(self, rank: int, said: Meeting | Reply) -> Meeting | Reply | Trouble:
+        if isinstance(said, Meeting):
+            return said
+        self._on_totals(str(self._workers[rank].log), said.totals)
+        is_wrong = isinstance(said.result, Inspected) and said.result.wrong
+        if said.error or (is_wrong and len(self._workers) > 1):
+            return Trouble(rank, said.error or said.result)
+        return said
 
-    def _of_rank(self, rank: int, fault: Fault) -> Fault:
-        if self._setup.ranks == 1:
-            return fault
-        return Fault(fault.status, f"rank {rank}: {fault.reason}", fault.lacks_module)
+    def _settle(self, troubles: list[Trouble], until: float) -> float:
+        """Until when the other ranks are heard. After a timeout, each has one of its own."""
+        if not troubles[0].is_timeout:
+            return min(until, time.monotonic() + SETTLING_SECONDS)
+        self._launcher.reap(self._workers[troubles[-1].rank], kill=True)  # others may wait for it
+        return min(until, time.monotonic() + self._setup.seconds_for(len(self._workers)))
+
+    def _send(self, rank: int, message: object) -> None:
+        with contextlib.suppress(OSError):  # if it has died, the wait for its reply says how
+            self._workers[rank].connection.send(message)

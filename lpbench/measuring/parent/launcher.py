@@ -83,13 +83,18 @@ class Launcher:
                 self._process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def fork(self, setup: Setup, rank: int) -> Worker:
+    def fork_group(self, setup: Setup) -> dict[int, Worker]:
+        """By rank."""
+        rendezvous = str(self.scratch / f"group-{next(self._numbers)}")
+        return {rank: self._fork(setup, rank, rendezvous) for rank in setup.grouping.workers}
+
+    def _fork(self, setup: Setup, rank: int, rendezvous: str) -> Worker:
         if self._process is None or self._process.poll() is not None:
             self._start()
         log = self.scratch / f"worker-{next(self._numbers)}.log"
         ours, theirs = Pipe()
         with theirs:
-            self._control.send(Fork(setup, rank, os.getcwd(), str(log)))
+            self._control.send(Fork(setup, rank, os.getcwd(), str(log), rendezvous))
             send_handle(self._control, theirs.fileno(), 0)
             os.set_blocking(self._control.fileno(), True)  # a default socket timeout unsets it
         return Worker(self._control.recv(), ours, log)

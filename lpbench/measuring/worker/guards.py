@@ -39,17 +39,12 @@ def time_cap(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def machine_cap(device: Device) -> contextlib.AbstractContextManager[None]:
-    available = host.available_bytes() if device.is_cpu else None
-    return _data_cap(None if available is None else int(available * MACHINE_SHARE))
-
-
 def memory_cap(device: Device, limit_bytes: int | None) -> contextlib.AbstractContextManager[None]:
     """Make allocations fail once they have grown well past the limit."""
     if limit_bytes is None:
         return contextlib.nullcontext()
     if device.is_cpu:
-        return _data_cap(limit_bytes + SLACK_BYTES + THREAD_SLACK_BYTES * torch.get_num_threads())
+        return data_cap(limit_bytes + SLACK_BYTES + THREAD_SLACK_BYTES * torch.get_num_threads())
     return _fraction_cap(device, limit_bytes + SLACK_BYTES)
 
 
@@ -64,7 +59,7 @@ def require_within(limit_bytes: int | None, device: Device, found: Inspection) -
 
 
 @contextlib.contextmanager
-def _data_cap(growth_bytes: int | None) -> Iterator[None]:
+def data_cap(growth_bytes: int | None) -> Iterator[None]:
     held, before = host.process_bytes("VmData"), resource.getrlimit(resource.RLIMIT_DATA)
     if growth_bytes is not None and held is not None:
         caps = [cap for cap in before if cap != resource.RLIM_INFINITY]

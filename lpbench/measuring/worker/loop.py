@@ -16,15 +16,16 @@ from ...checking.results import WrongOutput
 from ...predicting.source_lines import is_variants
 from ...predicting.threads import follow_new_threads
 from ...runs.parts import Status
-from ..protocol import Fault, Fork, Reply, Request, Setup
+from ..protocol import Fault, Fork, Meeting, Reply, Request, Setup
 from . import process, tasks
 from .guards import is_out_of_memory
+from .peers import Peers
 from .workspace import Workspace
 
 SHOW_OUTPUT = "LPBENCH_WORKER_LOG"  # a file that collects variants' prints and tracebacks
 
 
-def work(start: Fork, connection: "Connection[Reply, Request]") -> None:
+def work(start: Fork, connection: "Connection[Reply | Meeting, Any]") -> None:
     os.chdir(start.folder)
     log = os.open(os.environ.get(SHOW_OUTPUT) or start.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
@@ -32,7 +33,12 @@ def work(start: Fork, connection: "Connection[Reply, Request]") -> None:
     process.prepare(start.setup.for_timing)
     if not start.setup.for_timing:
         follow_new_threads()
-    workspace = Workspace(start.setup, start.rank)
+
+    def meet(note: Any) -> list[Any]:
+        connection.send(Meeting(note))
+        return list(connection.recv())
+
+    workspace = Workspace(start.setup, Peers(start, meet))
     with contextlib.suppress(EOFError):
         while True:
             result, error = _answer(workspace, connection.recv())

@@ -24,9 +24,10 @@ from ...workloads.specs import VariantSpec
 from ..protocol import Fault, Job, Setup
 from .code.loading import Loader
 from .code.origins import Sources
-from .guards import MACHINE_SHARE, memory_cap, time_cap
+from .guards import MACHINE_SHARE, data_cap, memory_cap, time_cap
 from .hardware import cuda, host
 from .heap import Headroom
+from .peers import Peers
 from .scatter import Scatter
 
 IMPORT_SECONDS = 120  # a short --timeout is meant for calls, and some libraries import slowly
@@ -43,9 +44,10 @@ class _Held:
 
 
 class Workspace:
-    def __init__(self, setup: Setup, rank: int) -> None:
-        self.setup, self.rank = setup, rank
-        self.threads = setup.threads or torch.get_num_threads()
+    def __init__(self, setup: Setup, peers: Peers) -> None:
+        self.setup, self.peers = setup, peers
+        self.threads = max(1, (setup.threads or torch.get_num_threads()) // peers.sharing)
+        self.call_seconds = setup.seconds_for(peers.rank * (peers.sharing > 1))
         self.card = CARDS[setup.card]
         self.scatter = Scatter()
         self.headroom = Headroom()
@@ -89,7 +91,11 @@ class Workspace:
                 time_cap(max(self.setup.timeout_seconds, IMPORT_SECONDS)),
                 beside if device.is_predicted else contextlib.nullcontext(),
             ):
-                self._variants[spec.name] = self.sources.loading(lambda: loader.load(spec))
+                group = self.peers.group  # first, since the variant may look for it on import
+                loaded = self.sources.loading(lambda: loader.load(spec))
+            if group is not None and not hasattr(loaded.head_type, "group"):
+                raise Fault("skipped", "this revision of lpbench cannot shard")
+            self._variants[spec.name] = dataclasses.replace(loaded, group=group)
         return self._variants[spec.name]
 
     def prepared(self, job: Job) -> Loaded:
@@ -126,7 +132,7 @@ class Workspace:
                     rows=rows, seed=job.case.seed + 1, values="full", path=""
                 ).case
                 inputs = operation.inputs(other, job.device, inputs.head)
-            kept = int(min(ORACLE_BYTES, room(job.device) / 8))
+            kept = int(min(ORACLE_BYTES, self.room(job.device) / 8))
             held.oracles[key] = operation.oracle(inputs, job.variant.exact, kept)
         return held.oracles[key]
 
@@ -144,8 +150,9 @@ class Workspace:
         """Call a variant under the caps. A meter goes in `through`, so it does not count them."""
         self.settle(device)
         self.count(call)
+        self.peers.before_call()
         with (
-            time_cap(self.setup.timeout_seconds),
+            time_cap(self.call_seconds),
             memory_cap(device, self.setup.memory_limit_bytes),
         ):
             try:
@@ -166,7 +173,7 @@ class Workspace:
     def _hold(self, job: Job) -> _Held:
         case, device = job.case, job.device
         slot = bool(case.path), case.values
-        wanted = dataclasses.replace(case, k=0, batch=0)  # they have no part in the inputs
+        wanted = dataclasses.replace(case, k=0, batch=0, tensor_parallel=1)  # no part of the inputs
         held = self._held.get(slot)
         if held and (held.case, held.device) == (wanted, device):
             return held
@@ -180,12 +187,18 @@ class Workspace:
         return self._held[slot]
 
     def _make_room(self, size: int, device: Device) -> None:
-        if size * 4 > room(device):
+        if size * 4 > self.room(device):
             self._held.clear()
-        if size > room(device):
+        if size > self.room(device):
             raise Fault("oom", f"the inputs alone need {format_bytes(size)}, more than is free")
 
+    def room(self, device: Device) -> float:
+        """The bytes that this worker may still take."""
+        if not device.is_cpu:
+            return cuda.free_bytes(device) * MACHINE_SHARE
+        free = host.available_bytes()
+        return float("inf") if free is None else free * MACHINE_SHARE / self.peers.sharing
 
-def room(device: Device) -> float:
-    free = host.available_bytes() if device.is_cpu else cuda.free_bytes(device)
-    return float("inf") if free is None else free * MACHINE_SHARE
+    def machine_cap(self, device: Device) -> contextlib.AbstractContextManager[None]:
+        room = self.room(device) if device.is_cpu else float("inf")
+        return data_cap(None if room == float("inf") else int(room))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +17,16 @@ from .buffers import PRODUCT_TOKENS, Buffers
 from .describing import ABSENT, layer_of, matrix_of
 from .dots import DOT_ROWS
 from .huge_pages import ask_for_huge_pages
-from .layout import PART_TOKENS, Block, Layer, Selection, Share
+from .layout import PART_TOKENS, Block, Floats, Layer, Selection, Share
 from .native_half import use_one_thread
-from .normalising import LOWEST, logprobs_of, merge_parts
+from .normalising import LOWEST, Doubles, logprobs_of, merge_parts
+
+
+class OfShard(NamedTuple):
+    """With these, the outputs get logits in place of logprobs."""
+
+    scored: Floats  # the scored tokens' logits, wherever those tokens are
+    sums: Doubles  # to fill with [row, (maximum, sum of exponentials)]
 
 
 def score_blocks(
@@ -29,6 +37,7 @@ def score_blocks(
     temperature: Temperature,
     buffers: Buffers,
     outputs: Outputs,
+    shard: OfShard | None = None,
 ) -> None:
     for output in outputs:
         ask_for_huge_pages(output)
@@ -40,7 +49,16 @@ def score_blocks(
             ids[part, 0] = token_ids.numpy()[part]
             own = temperature.numpy()[part] if isinstance(temperature, Tensor) else temperature
             buffers.inverse.numpy()[: part.stop - part.start] = 1 / own
-            scorer.score(hidden[part], ids[part], logprobs[part], ranks[part])
+            of_rows = shard and OfShard(shard.scored[part], shard.sums[part])
+            scorer.score(hidden[part], ids[part], logprobs[part], ranks[part], of_rows)
+
+
+def find_scored(hidden: Tensor, head: Head, ids: Tensor, buffers: Buffers, out: Tensor) -> None:
+    """The logits that `score_blocks` would find for those tokens."""
+    scorer = _Scorer(head, layer_of(head, hidden), 0, buffers, ThreadPoolExecutor(1))
+    for part in spans(len(hidden), buffers.rows):
+        block = scorer.prepare(hidden[part], ids.numpy()[part])
+        out.numpy()[part] = block.scored[: block.rows]
 
 
 class _Scorer:
@@ -65,16 +83,28 @@ class _Scorer:
         ]
         self.selection = Selection(k, capacity, buffers.candidates.shape[1])
 
-    def score(
-        self, hidden: Tensor, ids: np.ndarray, logprobs: np.ndarray, ranks: np.ndarray
-    ) -> None:
+    def prepare(self, hidden: Tensor, tokens: np.ndarray | int) -> Block:
         buffers, rows = self.buffers, len(hidden)
         by_dot = rows <= DOT_ROWS and self.head.weight.stride(1) == 1 and not buffers.is_invariant
         block = Block._make(
             [rows, by_dot, *(getattr(buffers, name).numpy() for name in Block._fields[2:])]
         )
-        block.tokens[:rows] = ids[:, 0]
+        block.tokens[:rows] = tokens
         kernels.prepare(self.layer, matrix_of(hidden), block, self.shares[0])
+        return block
+
+    def score(
+        self,
+        hidden: Tensor,
+        ids: np.ndarray,
+        logprobs: np.ndarray,
+        ranks: np.ndarray,
+        shard: OfShard | None,
+    ) -> None:
+        buffers, rows = self.buffers, len(hidden)
+        block = self.prepare(hidden, -1 if shard else ids[:, 0])
+        if shard:
+            block.tokens[:rows], block.scored[:rows] = ids[:, 0], shard.scored
         # At k = vocab the logits wait in the output that they will be sorted into.
         in_place = self.k == self.head.vocab
         dense = logprobs if in_place else buffers.dense.numpy()
@@ -84,15 +114,20 @@ class _Scorer:
         self._on_threads(lambda thread: self._scan(thread, hidden, block, dense, int(in_place)))
 
         ranks[:] = buffers.ranks.numpy()[:, :rows].sum(0)
-        normaliser = buffers.normaliser.numpy()[:rows]
+        applied = normaliser = buffers.normaliser.numpy()[:rows]
         merge_parts(maxima, totals, block.inverse, normaliser)
-        logprobs[:, :1] = logprobs_of(block.scored[:rows, None], normaliser)
+        if shard:
+            maximum, _, log_total = normaliser.T
+            total = np.where(maximum > LOWEST, np.exp(log_total), totals[:, :rows].sum(0))
+            shard.sums[:, 0], shard.sums[:, 1] = maximum, total
+            applied = np.tile([0.0, 1.0, 0.0], (rows, 1))
+        logprobs[:, :1] = logprobs_of(block.scored[:rows, None], applied)
 
         def sort(thread: int) -> None:
             part = slice(*self._part(rows, thread))
             kind, scratch = self.layer.rounding, buffers.sort_scratch.numpy()[thread]
             views = scratch, scratch.view(np.uint32), scratch.view(np.float32)
-            results = normaliser[part], ids[part], logprobs[part]
+            results = normaliser[part], applied[part], ids[part], logprobs[part]
             kernels.write_sorted(dense[part], int(in_place), kind, views, *results)
 
         if buffers.sorts:
@@ -101,7 +136,7 @@ class _Scorer:
             keys = buffers.candidates.numpy()[:rows]
             kernels.gather_candidates(keys, buffers.filled.numpy(), self.k)
             keys[:, : self.k].sort()
-            kernels.write_candidates(keys, normaliser, ids, logprobs)
+            kernels.write_candidates(keys, applied, ids, logprobs)
 
     def _scan(
         self, thread: int, hidden: Tensor, block: Block, dense: np.ndarray, dense_start: int

@@ -14,6 +14,8 @@ ABSENT = Matrix(0, 0, 0, FLOAT32)
 def matrix_of(tensor: Tensor | None) -> Matrix:
     if tensor is None:
         return ABSENT
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError(f"a {type(tensor).__name__} has no memory to read; pass a plain tensor")
     size = tensor.element_size()
     steps = tensor.stride(0) * size, tensor.stride(-1) * size
     return Matrix(tensor.data_ptr(), *steps, _KINDS[tensor.dtype])

@@ -28,11 +28,16 @@ from .vectors import at_least, lane, lanes_above, load, lowest_bit, splat, where
 
 @kernel
 def prepare(layer: Layer, hidden: Matrix, block: Block, share: Share) -> None:
-    """Pack the rows and find their scored logits, by the same sums that `scan` will take."""
+    """Pack the rows and find their scored logits, by the same sums that `scan` will take.
+
+    A token below 0 is passed over.
+    """
     pack_hidden(hidden, layer, block)
     one: Any = np.int64(1)  # a literal would compile the helpers a second time
     for row in range(block.rows):
         panel, token = row // LANES, block.tokens[row]
+        if token < 0:
+            continue
         multiply(layer, block, share, token, one, panel, panel + 1)
         finish_logits(layer, share.tile[panel * PANEL :], token, one)
         block.scored[row] = share.tile[panel * PANEL + row % LANES]
@@ -156,22 +161,23 @@ def write_sorted(
     kind: int,
     scratch: tuple[Integers, Words, Floats],
     normaliser: NDArray[np.float64],
+    applied: NDArray[np.float64],
     ids: NDArray[np.int32],
     logprobs: Floats,
 ) -> None:
     """Sort each row of `dense` into the outputs. `dense` may be `logprobs` itself.
 
-    `scratch` is one buffer, viewed three ways.
+    `scratch` is one buffer, viewed three ways. `applied` is the normaliser that the outputs get.
     """
     keys, words, floats = scratch
     for row in range(len(ids)):
         logits, top_ids, top = dense[row, dense_start:], ids[row, 1:], logprobs[row, 1:]
-        maximum, inverse, log_total = normaliser[row, 0], normaliser[row, 1], normaliser[row, 2]
-        is_plain = kind == FLOAT32 and not math.isnan(log_total)
-        if is_plain and coarse_sort(logits, maximum, words, floats):
+        maximum, inverse, log_total = applied[row, 0], applied[row, 1], applied[row, 2]
+        is_plain = kind == FLOAT32 and not math.isnan(normaliser[row, 2])
+        if is_plain and coarse_sort(logits, normaliser[row, 0], words, floats):
             values = floats[len(logits) :]
             for i in range(len(top)):
                 top_ids[i] = words[i]
                 top[i] = (values[i] - maximum) * inverse - log_total
         else:
-            _unpack(keys[radix_sort(logits, kind, keys) :], normaliser[row], top_ids, top)
+            _unpack(keys[radix_sort(logits, kind, keys) :], applied[row], top_ids, top)

@@ -8,10 +8,10 @@ from torch import Tensor
 from ..contract import Outputs, allocate_outputs
 from ..head import Head
 from ..scoring import score, spans, store
-from ..temperature import Temperature, inverses, is_one, of_rows, temper_
+from ..temperature import Temperature, of_rows, temper_
 from . import keys
-from .tiling import KERNEL_K, LAUNCH_ROWS, choose_tiling
-from .work import declare_launch, kernel_work
+from .scanning import Scan
+from .tiling import KERNEL_K, LAUNCH_ROWS
 
 CHUNK_ELEMENTS = 2**26  # logits at a time on the blocked route: 441 rows at a vocab of 151,936
 BLOCK_ELEMENTS = 2**23  # logits ranked at a time: at up to 40 bytes each, 320 MiB
@@ -46,7 +46,7 @@ def run_route(
             own = of_rows(temperature, part)
             store(outputs, part, _by_kernel(hidden[part], head, token_ids[part], k, own))
         return outputs
-    select = _by_sort if name == "blocked sort" else _by_keys
+    select = SELECTIONS[name]
     for chunk in spans(len(hidden), max(1, CHUNK_ELEMENTS // head.vocab)):
         logits = head.logits(hidden[chunk])
         for block in spans(len(logits), max(1, BLOCK_ELEMENTS // head.vocab)):
@@ -66,27 +66,15 @@ def _by_keys(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return keys.best(keys.pack(logits), k)
 
 
+SELECTIONS = {"blocked sort": _by_sort, "blocked topk": _by_keys}
+
+
 def _by_kernel(
     hidden: Tensor, head: Head, token_ids: Tensor, k: int, temperature: Temperature
 ) -> Outputs:
-    rows = len(hidden)
-    if hidden.dtype != head.weight.dtype:  # the kernels then widen each tile of the weight
-        hidden = hidden.float()
-    inverse = None if is_one(temperature) else inverses(temperature, rows, hidden.device)
-    tiling = choose_tiling(rows, head.vocab, k, hidden.element_size())
-    ids = token_ids.long().contiguous()[:, None]
-    values = hidden.new_empty(rows, 1, dtype=torch.float32)
-    maxima = hidden.new_empty(rows, tiling.splits, dtype=torch.float32)
-    totals = torch.empty_like(maxima)
-    counts = torch.empty_like(maxima, dtype=torch.int32)
-    candidates = hidden.new_empty(rows, max(1, tiling.splits * tiling.slots), dtype=torch.int64)
-    if hidden.is_meta:  # a prediction needs the buffers and the work, not Triton
-        for work in kernel_work(hidden, head, tiling, inverse is not None):
-            declare_launch(hidden, work)
-    else:
-        from .launch import launch
-
-        launch(hidden, head, tiling, ids, values, inverse, maxima, totals, counts, candidates)
+    scan, ids = Scan(hidden, head, k), token_ids.long().contiguous()[:, None]
+    values = scan.scored(ids)
+    maxima, totals, counts, candidates = scan.partials(ids, values, temperature)
     maximum = maxima.amax(1, keepdim=True)
     log_total = (totals * temper_(maxima - maximum, temperature).exp()).sum(1, keepdim=True).log()
     if k:

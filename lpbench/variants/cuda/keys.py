@@ -11,13 +11,17 @@ def _flip(bits: Tensor) -> Tensor:
     return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits)
 
 
-def pack(logits: Tensor) -> Tensor:
+def pack(logits: Tensor, ids: Tensor | None = None) -> Tensor:
+    """Without `ids`, each column is its own."""
     ordered = _flip((logits.float() + 0.0).view(torch.int32))  # adding 0 turns -0 into 0
-    ids = torch.arange(logits.shape[1], device=logits.device)
+    ids = torch.arange(logits.shape[1], device=logits.device) if ids is None else ids
     return ordered.long().bitwise_left_shift_(32).bitwise_or_(ID_MASK - ids)
 
 
 def best(keys: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The top k of each row, as float32 logits and int64 ids."""
-    top = keys.topk(k).values
-    return _flip((top >> 32).int()).view(torch.float32), ID_MASK - (top & ID_MASK)
+    return unpack(keys.topk(k).values)
+
+
+def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:
+    return _flip((keys >> 32).int()).view(torch.float32), ID_MASK - (keys & ID_MASK)

@@ -33,7 +33,13 @@ def constants(head: Head, tiling: Tiling, widens: bool) -> dict[str, Any]:
     }
 
 
-def launch(
+def launch_scoring(hidden: Tensor, head: Head, tiling: Tiling, ids: Tensor, scored: Tensor) -> None:
+    arguments, shared = _arguments(hidden, head, tiling, ids, scored)
+    with torch.cuda.device_of(hidden):
+        kernels.score_tokens[(triton.cdiv(len(hidden), tiling.block_rows),)](*arguments, **shared)
+
+
+def launch_scan(
     hidden: Tensor,
     head: Head,
     tiling: Tiling,
@@ -42,21 +48,10 @@ def launch(
     inverse: Tensor | None,
     *partials: Tensor,
 ) -> None:
-    rows = len(hidden)
-    bias = head.weight if head.bias is None else head.bias
-    arguments = (
-        *(hidden, head.weight, bias, ids, scored, rows, head.vocab),
-        *(*hidden.stride(), *head.weight.stride(), bias.stride(0)),
-        *(float(head.softcap or 1), float(head.scale)),
-    )
-    # The interpreter's half-precision dot is silently wrong.
-    widens = not hidden.is_cuda or hidden.dtype != head.weight.dtype
-    shared = constants(head, tiling, widens) | OPTIONS
-    blocks = triton.cdiv(rows, tiling.block_rows)
+    arguments, shared = _arguments(hidden, head, tiling, ids, scored)
     with torch.cuda.device_of(hidden):
-        kernels.score_tokens[(blocks,)](*arguments, **shared)
         # Row blocks vary fastest, so programs that run together read the same weights from L2.
-        kernels.scan_vocabulary[(blocks, tiling.splits)](
+        kernels.scan_vocabulary[(triton.cdiv(len(hidden), tiling.block_rows), tiling.splits)](
             *arguments,
             scored if inverse is None else inverse,
             *partials,
@@ -66,3 +61,18 @@ def launch(
             TEMPERED=inverse is not None,
             **shared,
         )
+
+
+def _arguments(
+    hidden: Tensor, head: Head, tiling: Tiling, ids: Tensor, scored: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those that both kernels take."""
+    bias = head.weight if head.bias is None else head.bias
+    arguments = (
+        *(hidden, head.weight, bias, ids, scored, len(hidden), head.vocab),
+        *(*hidden.stride(), *head.weight.stride(), bias.stride(0)),
+        *(float(head.softcap or 1), float(head.scale)),
+    )
+    # The interpreter's half-precision dot is silently wrong.
+    widens = not hidden.is_cuda or hidden.dtype != head.weight.dtype
+    return arguments, constants(head, tiling, widens) | OPTIONS

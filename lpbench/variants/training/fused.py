@@ -1,5 +1,6 @@
 """Forward and backward over tiles of the vocabulary. Nothing that it saves grows with the vocab."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..contract import check_invariance, check_option, check_shapes
 from ..cpu.training.driver import CpuRoute
 from ..cuda.training.driver import route_name
-from ..head import Head, describe
+from ..head import Head, describe, is_split
 from ..products import without_autocast
 from ..temperature import Temperature, inverses
 from ..traits import Traits, declare
@@ -17,6 +18,8 @@ from . import passes
 from .compiled import as_operator
 from .records import Needs, Route, Sums
 from .rows import Rows, Scores, as_columns
+
+_SETTINGS = [each.name for each in dataclasses.fields(Head)[2:]]
 
 
 class _Fused(torch.autograd.Function):
@@ -39,7 +42,7 @@ class _Fused(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, token_ids, inverse, rows.kept, *sums)
         ctx.set_materialize_grads(False)
         # Not the head itself: under FSDP or checkpointing, backward gets other tensors.
-        ctx.settings = head.vocab, head.softcap, head.scale, head.logits_dtype
+        ctx.settings = {name: getattr(head, name) for name in _SETTINGS}
         ctx.route = route
         return logprobs, entropy
 
@@ -51,7 +54,7 @@ class _Fused(torch.autograd.Function):
                 'variant="recomputed"'
             )
         hidden, weight, bias, token_ids, inverse, kept, *saved = ctx.saved_tensors
-        head, needs = Head(weight, bias, *ctx.settings), Needs(*ctx.needs_input_grad[:3])
+        head, needs = Head(weight, bias, **ctx.settings), Needs(*ctx.needs_input_grad[:3])
         check_shapes(hidden, head, token_ids, several=True)  # the kernels read raw memory
         with without_autocast(hidden):
             batch = passes.batch_of(hidden, head, token_ids, inverse, Rows(len(hidden), kept))
@@ -76,13 +79,13 @@ def by_route(
     if isinstance(temperature, Tensor) and temperature.shape != hidden.shape[:1]:
         raise ValueError(f"temperature must be [rows], not {describe(temperature)}")
     check_option("keep_logits", keep_logits)
-    check_invariance(batch_invariant, hidden.is_cpu or isinstance(route, CpuRoute))
+    check_invariance(batch_invariant, head, hidden.is_cpu or isinstance(route, CpuRoute))
     tensors = hidden, head.weight, head.bias
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
     is_frozen = needs[0] and not needs[1] and not needs[2]
     takes_direction = is_frozen and not entropy and as_columns(token_ids).shape[1] == 1
     inverse = inverses(temperature, len(hidden), hidden.device)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and not is_split(head):
         logprobs, entropies = as_operator(
             hidden, head, token_ids, inverse, takes_direction, batch_invariant
         )

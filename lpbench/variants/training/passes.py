@@ -5,8 +5,11 @@ from torch import Tensor
 
 from ..cpu.training.driver import CpuRoute
 from ..cuda.training.driver import tile_route
-from ..head import Head
+from ..head import Head, is_split
 from ..scoring import spans
+from ..sharded.collectives import add_up
+from ..sharded.shard import ELSEWHERE, Shard
+from ..sharded.training import forward_over_shards, on_shard
 from .records import Batch, Gradients, Needs, Route, Slopes, Sums
 from .rows import IGNORED, Rows, as_columns
 from .softmax import LOWEST, Softmax
@@ -43,7 +46,9 @@ def forward(
         scores = zeros(batch.tokens.shape), zeros(count)
         sums = sums._replace(logits=CpuRoute().forward(batch, sums, keeps_logits, scores))
         return batch.rows.spread(scores[0]), batch.rows.spread(scores[1]), sums
-    if count:
+    if count and is_split(batch.head):
+        sums = sums._replace(logits=forward_over_shards(route, batch, sums, keeps_logits))
+    elif count:
         sums = sums._replace(logits=route.forward(batch, sums, keeps_logits))
     softmax, rows = Softmax(batch, sums), batch.rows
     return rows.spread(softmax.logprobs()), rows.spread(softmax.entropy().float()), sums
@@ -56,36 +61,41 @@ def backward(
     upstream: tuple[Tensor | None, Tensor | None],
     needs: Needs,
 ) -> Gradients:
-    softmax, out = Softmax(batch, sums), _allocate(batch, needs)
+    shard = Shard.of(batch.head) if is_split(batch.head) else None
+    softmax, out = Softmax(batch, sums), _allocate(batch, needs, shard)
     slopes = softmax.slopes(*(x if x is None else batch.rows.take(x) for x in upstream))
-    if len(sums.direction) and out.hidden is not None:
-        _from_direction(batch, sums.direction, softmax, slopes, out.hidden)
-    elif len(batch.tokens):
-        route.backward(batch, slopes, sums.logits, out)
+    own = on_shard(batch, shard) if shard else batch
+    if own and len(sums.direction) and out.hidden is not None:
+        _from_direction(own, sums.direction, softmax, slopes, out.hidden, bool(shard))
+    elif own and len(batch.tokens):
+        route.backward(own, slopes, sums.logits, out)
+    if shard and out.hidden is not None:
+        return out._replace(hidden=add_up(out.hidden, shard.group).to(batch.hidden.dtype))
     return out
 
 
-def _allocate(batch: Batch, needs: Needs) -> Gradients:
-    """With zeros only where no route writes."""
+def _allocate(batch: Batch, needs: Needs, shard: Shard | None) -> Gradients:
+    """With zeros only where no route writes. Ranks add their parts up in float32."""
     hidden, head = batch.hidden, batch.head
+    tokens = shard.tokens if shard else head.vocab
 
     def for_tokens(like: Tensor | None, is_needed: bool) -> Tensor | None:
         if like is None or not is_needed:
             return None
         gradient = like.new_empty(like.shape)
-        gradient[head.vocab if len(batch.tokens) else 0 :] = 0
+        gradient[tokens if len(batch.tokens) else 0 :] = 0
         return gradient
 
-    new = hidden.new_empty if batch.rows.kept is None else hidden.new_zeros
+    new = hidden.new_empty if batch.rows.kept is None and tokens else hidden.new_zeros
     return Gradients(
-        new(hidden.shape) if needs.hidden else None,
+        new(hidden.shape, dtype=torch.float32 if shard else None) if needs.hidden else None,
         for_tokens(head.weight, needs.weight),
         for_tokens(head.bias, needs.bias),
     )
 
 
 def _from_direction(
-    batch: Batch, direction: Tensor, softmax: Softmax, slopes: Slopes, out: Tensor
+    batch: Batch, direction: Tensor, softmax: Softmax, slopes: Slopes, out: Tensor, is_shard: bool
 ) -> None:
     """Forward has summed the other tokens' part, so no product is left to take."""
     head, kept = batch.head, batch.rows.kept
@@ -93,7 +103,10 @@ def _from_direction(
     if head.softcap is not None:
         own = own * (1 - (softmax.anchor_logit[:, None] / (head.softcap * head.scale)) ** 2)
     for part in spans(len(direction), max(1, _DIRECTION_ELEMENTS // direction.shape[1])):
-        found = head.weight.index_select(0, batch.anchors[part]).float().mul_(own[part])
+        anchors = batch.anchors[part].clamp(min=0) if is_shard else batch.anchors[part]
+        found = head.weight.index_select(0, anchors).float().mul_(own[part])
+        if is_shard:
+            found.masked_fill_(batch.anchors[part, None] == ELSEWHERE, 0)
         found.addcmul_(direction[part], others[part])
         if kept is None:
             out[part] = found.to(out.dtype)

@@ -16,6 +16,7 @@ from ...basics.units import (
     parse_hidden,
     parse_k,
     parse_padding,
+    parse_ranks,
     parse_rows,
     parse_vocab,
 )
@@ -53,6 +54,7 @@ class _Axes:
     chosen: Many[Annotated[int, read_by(parse_chosen)]] = ()
     temperature: Many[Annotated[float | str, read_by(parse_temperature)]] = ()
     entropy: Many[Flag] = ()
+    tensor_parallel: Many[Annotated[int, read_by(parse_ranks)]] = ()
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,10 @@ def _make_suite(path: Path, text: str, table: _SuiteTable, folder: Path) -> Suit
         with located(f"grid: entry {number}"):
             grid = make_grid(grid_table, folder, contract)
             grids.append(replace(grid, variants=_swept_names(grid.variants, entries)))
+    for grid in grids:
+        if max(grid.axes.get("tensor_parallel", [1])) > 1:
+            for name in variants.keys() & (grid.variants or variants):
+                variants[name] = replace(variants[name], is_sharded=not variants[name].is_built_in)
     suite = Suite(
         path=path,
         digest=text_digest(text),

@@ -73,6 +73,16 @@ def wait_for_other_threads(most_seconds: float = 1.0) -> None:
         quiet = 0 if is_busy else quiet + 1
 
 
+def wait_for_threads_named(name: str, most_seconds: float = 5.0) -> None:
+    """Until all such native threads are asleep."""
+    deadline = time.monotonic() + most_seconds
+    while time.monotonic() < deadline:
+        states = (_read(f"/proc/self/task/{each}/stat") for each in os.listdir("/proc/self/task"))
+        if not any(f"({name}) {state}" in each for each in states for state in "RD"):
+            return
+        time.sleep(0.0001)
+
+
 def child_faults() -> int:
     """Page faults so far of this process's descendants, living or ended."""
     total, pending = int((_stat("self") or "0" * 9)[8]), ["self"]

@@ -7,10 +7,10 @@ from ...protocol import Job
 from ..workspace import Workspace
 
 
-def check_again(workspace: Workspace, job: Job, known: Digest) -> bool:
-    """Whether it took the oracle, since the output was not the `known` one bit for bit."""
+def check_again(workspace: Workspace, job: Job, known: tuple[Digest, ...]) -> bool:
+    """Whether it took the oracle, since the output was not its rank's `known` one, bit for bit."""
     trial = workspace.trial(job)
     results = trial.results(partial(workspace.run, job.device))
-    if differs := digest(results) != known:
+    if differs := (digest(results),) != known[workspace.peers.rank :][:1]:
         trial.judge(results, workspace.oracle(job))
     return differs

@@ -13,7 +13,6 @@ from ....operations.state import StateError
 from ....operations.verifying import Match, Runner, Trial, verify_in_parts
 from ....runs.parts import Error
 from ...protocol import Job
-from ..guards import machine_cap
 from ..hardware import cuda
 from ..workspace import Workspace
 
@@ -23,7 +22,7 @@ ERROR_ROWS, MOST_CALLS, MOST_BYTES = 512, 32, 2**25
 
 def check_other_values(workspace: Workspace, job: Job) -> Error | None:
     other = with_other_values(job)
-    with machine_cap(job.device), naming_values(other):
+    with workspace.machine_cap(job.device), naming_values(other):
         trial, run = workspace.trial(other), partial(workspace.run, job.device)
         error = error_of(workspace, other, trial, trial.verify(workspace.oracle(other), run), run)
         check_claim(workspace, other, run)
@@ -60,7 +59,11 @@ def error_of(
         return None
     rows = job.case.rows
     calls = min(-(-ERROR_ROWS // rows), MOST_CALLS, MOST_BYTES // max(match.output_bytes, 1))
-    if calls < 2 or job.case.path or job.case.dtype == trial.bound.spec.precision == "float32":
+    if (
+        (calls := workspace.peers.least(calls)) < 2
+        or job.case.path
+        or job.case.dtype == trial.bound.spec.precision == "float32"
+    ):
         return match.error
     oracle = workspace.oracle(job, calls * rows)
     return verify_in_parts(trial, oracle, run).error

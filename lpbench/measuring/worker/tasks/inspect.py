@@ -11,13 +11,16 @@ from ....operations.sharpness import verify_sharpened
 from ....operations.state import verify_changed_in_place
 from ....operations.verifying import Digest, Match, Runner, Trial, copied, digest
 from ....predicting.refusals import Unpredictable
+from ....predicting.traffic import Traffic
+from ....runs.parts import Work
 from ....workloads.needs import mismatch
 from ....workloads.specs import VariantSpec
 from ...protocol import Fault, Imported, Inspected, Inspection, Job
 from .. import heap
 from ..code.footprint import Footprint
-from ..guards import machine_cap, require_within
+from ..guards import require_within
 from ..hardware import cuda
+from ..meters.collectives import count_traffic
 from ..meters.memory import Meter
 from ..workspace import Workspace
 from .check_other_values import check_claim, error_of, naming_values, with_other_values
@@ -30,6 +33,11 @@ MOST_DIFFERING = 2
 
 def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> Inspected:
     """A variant with static weights still needs `check_other_values`, in another worker."""
+    found = _inspect(workspace, job, meter, imported)
+    return dataclasses.replace(found, origins=workspace.sources.origins())
+
+
+def _inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> Inspected:
     limit = workspace.setup.memory_limit_bytes
     if reason := mismatch(job.variant, job.case):
         raise Fault("skipped", reason)
@@ -42,7 +50,7 @@ def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> 
         return predicted
     is_first = not workspace.counts
     workspace.prepared(job)
-    with machine_cap(job.device):
+    with workspace.machine_cap(job.device):
         trial = workspace.trial(job)
         figures, left_state, outputs = _make_calls(
             workspace, job, trial, meter or bool(limit), imported
@@ -50,6 +58,10 @@ def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> 
         require_within(limit, job.device, figures)
         details = figures.details | trial.variant.route(job.case, job.device)
         figures = dataclasses.replace(figures, details=details, output_bytes=size_bytes(outputs[0]))
+        if job.case.tensor_parallel > 1:
+            workspace.run(job.device, trial.call(), partial(count_traffic, traffic := Traffic()))
+            work, lines = traffic.added_to(Work()), traffic.lines()
+            figures = dataclasses.replace(figures, work=work, exchanges=lines)
         footprint = Footprint(workspace.sources.is_own, str(workspace.loader.code))
         run = partial(workspace.run, job.device, through=partial(_as_metered, footprint))
         try:
@@ -59,7 +71,7 @@ def inspect(workspace: Workspace, job: Job, meter: bool, imported: Imported) -> 
             return Inspected(figures, str(error), left_state=True)
     cuda.release()
     digests = footprint.digest(trial.variant), footprint.digest_libraries() if is_first else ""
-    return Inspected(figures, "", first.digest, left_state, *digests)
+    return Inspected(figures, "", (first.digest,), left_state, *digests)
 
 
 def _as_metered(footprint: Footprint, call: Call) -> Any:
@@ -101,7 +113,9 @@ def _make_calls(
     gc.collect()
     heap.plug_holes()
     gauge = Meter(job.device, trial.call, take, run, workspace.sources.is_own, taken_bytes, more)
-    return *gauge.measure(imported), outputs
+    found = gauge.measure(imported)
+    workspace.peers.keep_company(lambda: take(run(trial.call())))
+    return *found, outputs
 
 
 def _check(

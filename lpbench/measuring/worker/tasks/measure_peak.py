@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...protocol import Imported, Inspection, Job
-from ..guards import machine_cap, require_within
+from ..guards import require_within
 from ..meters.memory import Meter
 from ..workspace import Workspace
 
@@ -15,8 +15,10 @@ def measure_peak(workspace: Workspace, job: Job, imported: Imported) -> Inspecti
         return Meter(job.device, call, lambda _: None, run, workspace.sources.is_own)
 
     workspace.prepared(job)
-    with machine_cap(job.device):
+    with workspace.machine_cap(job.device):
         # Small calls first, so that compiling is not taken for the call's own memory.
-        small = meter(job.with_case(rows=1)).measure(imported)[0]
+        gauge = meter(job.with_case(rows=1))
+        small = gauge.measure(imported)[0]
+        workspace.peers.keep_company(lambda: workspace.run(job.device, gauge.next_call()))
         found = meter(job).measure_once(small.retained_bytes)
     return require_within(workspace.setup.memory_limit_bytes, job.device, found)

@@ -19,11 +19,13 @@ def predict(workspace: Workspace, job: Job) -> Inspected:
     details |= {"card": workspace.card.name} | ({"opaque": found.opaque} if found.opaque else {})
     spread = {"peak_spread_bytes": found.peak_bytes - min(each.peak_bytes for each in calls)}
     is_plain = "outputs" not in job.variant.declared
+    work = found.timing.work if found.timing else None
     figures = Inspection(
         check="not checked: predicted",
         peak_bytes=found.peak_bytes,
         output_bytes=variant.operation.output_bytes(job.case) if is_plain else None,
-        work=found.timing.work if found.timing else None,
+        work=found.traffic.added_to(work) if work and job.case.tensor_parallel > 1 else work,
+        exchanges=found.traffic.lines(),
         predicted_seconds=found.timing.seconds if found.timing else None,
         spent=found.timing.spent if found.timing else (),
         holders=found.holders,

@@ -10,13 +10,12 @@ from ....operations.diagnosis import hint
 from ....operations.invariance import on_some_rows
 from ....variants.scoring import spans
 from ...protocol import Job
-from ..guards import machine_cap
 from ..workspace import Workspace
 
 
 def take_answers(workspace: Workspace, job: Job, slot: str, label: str, rows_a_call: int) -> str:
     """Returns a remark, if the results look like something other than what it declares."""
-    with machine_cap(job.device):
+    with workspace.machine_cap(job.device):
         trial, run = workspace.trial(job), partial(workspace.run, job.device)
         parts = list(map(on_some_rows(trial, run), spans(job.case.rows, rows_a_call)))
         results = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

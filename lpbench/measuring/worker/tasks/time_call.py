@@ -13,7 +13,7 @@ from ...protocol import Job, Sample
 from ..guards import time_cap
 from ..meters.clock import take_sample
 from ..placement import start_on
-from ..workspace import Workspace, room
+from ..workspace import Workspace
 
 
 def time_call(workspace: Workspace, job: Job, slowdown: float, core: int | None = None) -> Sample:
@@ -28,10 +28,12 @@ def time_call(workspace: Workspace, job: Job, slowdown: float, core: int | None 
     workspace.count(call)
     timed = _stretched(call, slowdown, job.device) if slowdown else call
     if job.device.is_cpu:
-        workspace.headroom.fill(partial(room, job.device))
+        workspace.headroom.fill(partial(workspace.room, job.device))
     if core is not None:
-        start_on(core)
-    with time_cap(workspace.setup.timeout_seconds):
+        start_on(core + workspace.peers.rank * workspace.threads)
+    workspace.peers.before_call()
+    with time_cap(workspace.call_seconds):
+        workspace.peers.line_up()
         sample = take_sample(timed, job.device)
     workspace.headroom.note_growth()
     return replace(sample, setup_seconds=setup_seconds)

@@ -1,0 +1,33 @@
+"""What `predict`, `fit` and `plan` add for a sharded head."""
+
+from typing import Any
+
+from ..basics.units import counted, format_bytes, format_seconds
+from ..engine.commands.predict import predict
+from ..measuring.parent.crew import Crew
+from ..measuring.protocol import Inspection, Job
+from ..reporting.wording import holder_line
+
+
+def predicted(crew: Crew, job: Job) -> Inspection | None:
+    """Of an answer, if it is for a sharded head on a predicted card."""
+    is_wanted = job.case.tensor_parallel > 1 and job.device.is_predicted and job.case.rows
+    return predict(crew, job) if is_wanted else None
+
+
+def fields(found: Inspection | None) -> dict[str, Any]:
+    return {"predicted_seconds": found.predicted_seconds, "work": found.work} if found else {}
+
+
+def lines(job: Job, found: Inspection | None, with_time: bool = True) -> list[str]:
+    if (ranks := job.case.tensor_parallel) == 1:
+        return []
+    said = []
+    if found and found.work:
+        seconds = format_seconds(found.predicted_seconds or 0)
+        said += [f"predicted time on {found.details['card']}: {seconds}"] * with_time
+        carried = format_bytes(found.work.communicated_bytes or 0)
+        times = counted(found.work.collectives or 0, "collective")
+        said += [f"predicted traffic: {carried} in {times}, whose time is not counted"]
+        said += [f"  {holder_line(each)}" for each in found.exchanges]
+    return [*said, f"each figure is for one rank, and is the largest among the {ranks}"]

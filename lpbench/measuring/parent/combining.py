@@ -1,0 +1,108 @@
+"""One reply from every rank's: the slowest time, the largest of each size, and all the code."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from ...basics.files import text_digest
+from ...capacity.search import Fit
+from ...runs.parts import Error, Work
+from ..protocol import Inspected, Inspection, Origins, Sample
+
+T = TypeVar("T")
+# Each figure comes from the rank where it is largest, with the fields that explain it.
+_FIGURES = {
+    "peak_bytes": ("holders", "timeline_bytes", "output_bytes"),
+    "retained_bytes": ("retainers",),
+    "saved_bytes": ("savers",),
+    "predicted_seconds": ("spent",),
+    **dict.fromkeys(("peak_traced_bytes", "peak_rss_bytes", "leaked_bytes"), ()),
+}
+
+
+def combined(replies: Sequence[T]) -> T:
+    """Of a kind that is the same on every rank, the first."""
+    known = [each for each in replies if each is not None]
+    if len(known) < 2 or type(known[0]) not in _WAYS:
+        return (known or replies)[0]
+    found: T = _WAYS[type(known[0])](known)
+    return found
+
+
+def _sample(samples: list[Sample]) -> Sample:
+    return Sample(*(max(getattr(each, x.name) for each in samples) for x in fields(Sample)))
+
+
+def _work(works: list[Work]) -> Work:
+    return Work(**{name: _most(vars(each)[name] for each in works) for name in vars(works[0])})
+
+
+def _error(errors: list[Error]) -> Error:
+    others = sorted((x for each in errors for x in each.others), key=lambda x: x.mean)
+    worst = {each.name: each for each in others}
+    return replace(
+        max(errors, key=lambda each: each.mean), others=tuple(map(worst.__getitem__, sorted(worst)))
+    )
+
+
+def _inspection(found: list[Inspection]) -> Inspection:
+    chosen: dict[str, Any] = {}
+    for figure, explaining in _FIGURES.items():
+        largest = max(found, key=lambda each: getattr(each, figure) or 0)
+        chosen |= {name: getattr(largest, name) for name in (figure, *explaining)}
+    busiest = max(found, key=lambda each: (each.work and each.work.communicated_bytes) or 0)
+    return replace(
+        found[0],
+        **chosen,
+        error=combined([each.error for each in found]),
+        work=combined([each.work for each in found]),
+        exchanges=busiest.exchanges,
+        details=_united([each.details for each in found]),
+    )
+
+
+def _inspected(found: list[Inspected]) -> Inspected:
+    def whole(digests: list[str]) -> str:
+        return text_digest(" ".join(digests)) if all(digests) else ""
+
+    return Inspected(
+        _inspection([each.figures for each in found]),
+        digests=tuple(digest for each in found for digest in each.digests),
+        left_state=any(each.left_state for each in found),
+        footprint=whole([each.footprint for each in found]),
+        in_libraries=whole([each.in_libraries for each in found]),
+        origins=Origins(**_united([vars(each.origins) for each in found])),
+    )
+
+
+def _united(tables: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of numbers the largest, of collections the union, and of anything else the first."""
+    united: dict[str, Any] = {}
+    for name, value in (pair for table in tables for pair in table.items()):
+        known = united.setdefault(name, value)
+        if isinstance(value, int | float):
+            united[name] = max(known, value)
+        elif isinstance(value, dict):
+            united[name] = value | known
+        elif isinstance(value, list | tuple):
+            united[name] = type(value)(dict.fromkeys((*known, *value)))
+    return united
+
+
+def _most(values: Iterable[int | None]) -> int | None:
+    return max((each for each in values if each is not None), default=None)
+
+
+def _fit(fits: list[Fit]) -> Fit:
+    return min(fits, key=lambda each: each.rows)
+
+
+_WAYS: dict[type, Callable[[Any], Any]] = {
+    bool: any,
+    Sample: _sample,
+    Work: _work,
+    Error: _error,
+    Inspection: _inspection,
+    Inspected: _inspected,
+    Fit: _fit,
+}

@@ -1,0 +1,45 @@
+"""The bytes that a rank of a sharded head exchanges. docs/sharding.md says how they are counted."""
+
+import dataclasses
+
+from ..basics.units import counted
+from ..runs.parts import Subject
+from ..runs.schema import Measurement
+from .findings import Finding
+from .meters import grown_over
+from .metric import BYTES, Gauge, Sides, Source
+from .predicted_time import unseen_change
+from .reasons import Cause, Reason
+
+
+class Traffic(Gauge):
+    name = figure = "traffic"
+    description = "Bytes that the busiest rank exchanges in a call."
+    unit, source = BYTES, Source.CHECK
+    default_limit = 0.01
+    is_predicted = True
+
+    def applies_to(self, measurement: Measurement) -> bool:
+        return measurement.tensor_parallel > 1
+
+    def value(self, measurement: Measurement) -> int | None:
+        return measurement.work.communicated_bytes if measurement.work else None
+
+    def remark(self, measurement: Measurement) -> str:
+        return counted((measurement.work and measurement.work.collectives) or 0, "collective")
+
+    def depends_on(self, subject: Subject) -> tuple[str, ...]:
+        return ()
+
+    def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
+        found = super().compare(old, new, sides)
+        if found.verdict != "regressed":
+            # A prediction does not run a custom operator, which may hold collectives.
+            if doubt := unseen_change(old, new, False, "custom operator"):
+                return self.finding(new, "inconclusive", Reason(Cause.UNMODELLED, doubt))
+            return found
+        least = (self.value(new) or 0) // 200
+        return dataclasses.replace(found, grown=grown_over(old.exchanges, new.exchanges, least))
+
+
+TRAFFIC = Traffic()

@@ -1,0 +1,1 @@
+"""A head whose vocabulary is split between the ranks of a process group."""
