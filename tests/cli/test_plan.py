@@ -85,6 +85,7 @@ def head_of(config):
         ({"n_embd": 768, "vocab_size": 50257}, PRESETS["gpt2"]),
         ({"model_type": "phi", "hidden_size": 2560, "vocab_size": 51200}, PRESETS["phi-2"]),
         ({"hidden_size": 8192, "vocab_size": 256000, "logit_scale": 0.0625}, PRESETS["command-r"]),
+        ({"dim": 3584, "vocab_size": 256000, "logits_soft_cap": 30}, PRESETS["gemma-2-9b"]),
         ({"hidden_size": 9, "text_config": {"hidden_size": 4, "vocab_size": 7}}, HeadShape(7, 4)),
         ({"vocab_size": 7, "thinker_config": {"text_config": {"hidden_size": 4}}}, HeadShape(7, 4)),
         ({"hidden_size": 9, "word_embed_proj_dim": 4, "vocab_size": 7}, HeadShape(7, 4)),

@@ -95,11 +95,12 @@ def test_a_capture_and_a_model_from_a_folder_are_measured():
 def test_a_model_whose_head_does_more_than_its_config_seems_to_say_is_refused():
     transformers = pytest.importorskip("transformers")
     save_tokenizer(transformers, "tiny")
-    sizes = {"hidden_size": 8, "lru_width": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.RecurrentGemmaConfig(
-        vocab_size=60, num_hidden_layers=3, logits_soft_cap=0.1, **sizes
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    # It multiplies by logits_scaling, where other models divide.
+    config = transformers.HyperCLOVAXConfig(
+        vocab_size=60, num_hidden_layers=1, logits_scaling=30.0, **sizes
     )
-    transformers.RecurrentGemmaForCausalLM(config).save_pretrained("tiny")
+    transformers.HyperCLOVAXForCausalLM(config).save_pretrained("tiny")
     write("text.txt", "w1 w2 w3 w4")
     grid = '[[grid]]\nmodel = "tiny"\ntext = "text.txt"\nk = 2\n'
     done = lpbench("run", write("s.toml", suite_text("naive = {}", grid=grid)))
