@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .contract import Outputs, check_invariance, check_shapes, check_tokens, resolve_k
+from .contract import Outputs, check_invariance, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
-from .cpu.scanner import CpuScanner
 from .cuda.driver import fused_cuda, route
 from .cuda.scanner import CudaScanner
 from .head import Head, describe, is_split
@@ -19,22 +18,7 @@ def _compile() -> None:
         fused_cpu(torch.ones(2, 8), Head(torch.ones(64, 8)), torch.zeros(2, dtype=torch.int64), k)
 
 
-def _on_cpu(
-    hidden: Tensor,
-    head: Head,
-    token_ids: Tensor,
-    k: int,
-    temperature: Temperature = 1.0,
-    *,
-    batch_invariant: bool = False,
-) -> Outputs:
-    if not is_split(head):
-        return fused_cpu(hidden, head, token_ids, k, temperature, batch_invariant=batch_invariant)
-    check_tokens(token_ids, head.vocab)
-    return fused_sharded(CpuScanner, hidden, head, token_ids, k, temperature)
-
-
-@declare(Traits(prepare=_compile, route=route, on_cpu=_on_cpu, uses_topk=False))
+@declare(Traits(prepare=_compile, route=route, on_cpu=fused_cpu, uses_topk=False))
 def fused(
     hidden: Tensor,
     head: Head,
@@ -51,5 +35,5 @@ def fused(
     check_invariance(batch_invariant, head, hidden.is_cpu)
     arguments = hidden, head, token_ids, resolve_k(k, head.vocab), temperature
     if hidden.is_cpu:
-        return _on_cpu(*arguments, batch_invariant=batch_invariant)
+        return fused_cpu(*arguments, batch_invariant=batch_invariant)
     return fused_sharded(CudaScanner, *arguments) if is_split(head) else fused_cuda(*arguments)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .contract import Outputs
 from .temperature import Temperature, of_rows, temper_
 
+LOWEST = torch.finfo(torch.float32).min  # as a starting maximum, -inf less it is not NaN
 CHUNK_ROWS = 1024  # vLLM's chunk
 BLOCK_ELEMENTS = 2**26  # vLLM's cap on rows x (k + 1) in one topk
 

@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from ..contract import Outputs, allocate_outputs, check_tokens
-from ..head import Head, dtype_of_logits
+from ..head import Head, dtype_of_logits, is_split
+from ..sharded.prompt import fused_sharded
 from ..temperature import Temperature
 from .buffers import allocate_buffers
 from .native_half import torch_multiplies
+from .scanner import CpuScanner
 
 
 def fused_cpu(
@@ -20,6 +22,8 @@ def fused_cpu(
 ) -> Outputs:
     """On `meta` tensors it only allocates, which is how its CPU peak is predicted."""
     check_tokens(token_ids, head.vocab)
+    if is_split(head):
+        return fused_sharded(CpuScanner, hidden, head, token_ids, k, temperature)
     rows = len(hidden)
     outputs = allocate_outputs(rows, k, hidden.device)
     if rows:

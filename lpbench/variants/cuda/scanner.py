@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..contract import Outputs
 from ..head import Head, cap_and_scale, dtype_of_logits
-from ..scoring import spans
-from ..sharded.prompt import LOWEST, merged
+from ..scoring import LOWEST, spans
+from ..sharded.prompt import merged
 from ..temperature import Temperature, inverses, of_rows, temper_
 from . import keys
 from .driver import BLOCK_ELEMENTS, CHUNK_ELEMENTS, SELECTIONS, route

@@ -8,12 +8,11 @@ from torch import Tensor
 from ..contract import Outputs, allocate_outputs
 from ..cuda import keys
 from ..head import Head
-from ..scoring import spans
+from ..scoring import LOWEST, spans
 from ..temperature import Temperature, inverses
 from .collectives import add_up, stacked
 from .shard import ELSEWHERE, Shard
 
-LOWEST = torch.finfo(torch.float32).min  # as a starting maximum, -inf less it is not NaN
 BLOCK_KEYS = 2**21  # candidates that are merged at a time: 16 MiB
 _NO_KEY = torch.iinfo(torch.int64).min
 

@@ -6,13 +6,13 @@ from torch import Tensor
 from ..cpu.training.driver import CpuRoute
 from ..cuda.training.driver import tile_route
 from ..head import Head, is_split
-from ..scoring import spans
+from ..scoring import LOWEST, spans
 from ..sharded.collectives import add_up
 from ..sharded.shard import ELSEWHERE, Shard
 from ..sharded.training import forward_over_shards, on_shard
 from .records import Batch, Gradients, Needs, Route, Slopes, Sums
 from .rows import IGNORED, Rows, as_columns
-from .softmax import LOWEST, Softmax
+from .softmax import Softmax
 
 _DIRECTION_ELEMENTS = 2**20  # scaled at a time
 

@@ -7,8 +7,6 @@ from .records import Batch, Slopes, Sums
 from .rows import IGNORED
 from .scoring import LOWEST_LOGPROB
 
-LOWEST = torch.finfo(torch.float32).min  # as a starting maximum, -inf less it is not NaN
-
 
 class Softmax:
     def __init__(self, batch: Batch, sums: Sums) -> None:
