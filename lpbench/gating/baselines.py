@@ -15,7 +15,7 @@ from ..runs.schema import Measurement, Run, Selection
 from ..runs.storage import read_run, write_run
 
 DEFAULT_FOLDER = Path("results/baselines")
-_SAMPLES = ("seconds", "rounds", "processes", "warmup_seconds", "discarded", "spent")
+_SAMPLES = "seconds", "rounds", "processes", "warmup_seconds", "discarded", "power_capped", "spent"
 
 
 class Accepted(NamedTuple):

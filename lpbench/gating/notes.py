@@ -13,7 +13,8 @@ from ..runs.schema import Run
 
 def notes_on(sides: Sides) -> tuple[str, ...]:
     base, run = sides.base, sides.run
-    return (*run.notes, *(_changes(base, run) if base else ()), *_assumptions(run), *_memory(run))
+    changes = _changes(base, run) if base else ()
+    return (*run.notes, *changes, *_assumptions(run), *_memory(run), *_throttling(run))
 
 
 def _changes(base: Run, run: Run) -> Iterator[str]:
@@ -56,3 +57,12 @@ def _memory(run: Run) -> Iterator[str]:
         worst[each.variant] = max(worst[each.variant], each.leaked_bytes)
     for variant, size in (+worst).items():
         yield f"{variant} leaks up to {format_bytes(size)} a call"
+
+
+def _throttling(run: Run) -> Iterator[str]:
+    lost = Counter(m.device for m in run.measurements if m.discarded and not m.seconds)
+    for device, count in lost.items():
+        yield (
+            f"no latency for {counted(count, 'measurement')} on {device}: the card was throttled "
+            "during every sample, so all were discarded; check its cooling and power supply"
+        )

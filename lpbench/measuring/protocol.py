@@ -242,6 +242,7 @@ class Sample:
     seconds: float
     throttled: bool = False
     setup_seconds: float = 0.0  # loading the variant, before the call
+    power_capped: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Checked calls of a variant."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from ..checking.results import Results, WrongOutput, size_bytes, with_logprobs
 from ..runs.parts import Error
 from ..workloads.inputs import Inputs
 from .calling import Bound, Call
+from .checksums import checksum
 from .diagnosis import hint
 from .operation import Settings
 
@@ -119,18 +119,8 @@ def copied(results: Results) -> Results:
 
 
 def digest(results: Results) -> Digest:
-    return tuple(map(_checksum, results.values()))
+    return tuple(map(checksum, results.values()))
 
 
 def _state(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), _checksum(tensor)
-
-
-def _checksum(tensor: Tensor) -> int:
-    """Of the bytes, since a kernel can write to a tensor without torch's knowing."""
-    checksum = 0
-    if tensor.numel():
-        for part in tensor.detach().split(max(1, 2**22 * len(tensor) // tensor.numel())):
-            data = part.cpu().contiguous().as_strided((part.numel(),), (1,))
-            checksum = zlib.crc32(data.view(torch.uint8).numpy(), checksum)
-    return checksum
+    return tensor.shape, tensor.stride(), checksum(tensor)

@@ -28,7 +28,7 @@ _WORDS = {
     Cause.NO_OUTPUT: "there is no output to check",
     Cause.NO_FIGURE: "this run has no {text}",
     Cause.NO_FIGURE_IN_BASE: "the base has no {text}",
-    Cause.DISTURBED: "no undisturbed sample was taken",
+    Cause.DISTURBED: "the card was throttled, so every sample was discarded",
     Cause.OUT_OF_MEMORY: "now out of memory: {text}",
     Cause.OUT_OF_MEMORY_IN_BASE: "the base was out of memory",
     Cause.OUT_OF_MEMORY_ON_BOTH: "out of memory on both sides",

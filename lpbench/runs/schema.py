@@ -73,6 +73,7 @@ class Measurement(Subject):
     processes: tuple[int, ...] = ()  # of each sample
     warmup_seconds: tuple[Amount, ...] = ()
     discarded: int = 0  # samples taken while the card was throttled
+    power_capped: int = 0  # samples that were kept, and taken at the card's power cap
     work: Work | None = None
     predicted_seconds: Amount | None = None  # which that work implies
     spent: tuple[Spent, ...] = ()  # in a separate, profiled call, or as predicted

@@ -99,6 +99,11 @@ def test_throttled_samples_are_discarded():
     assert found.seconds == () and found.discarded > 0
 
 
+def test_samples_at_the_power_cap_are_kept_and_counted():
+    (found,), _, _ = timed(lambda *_: Sample(0.1, power_capped=True), [task(1)], budget=5)
+    assert (found.discarded, found.power_capped) == (0, len(found.seconds)) != (0, 0)
+
+
 def test_shards_cover_each_case_once_at_even_cost():
     tasks = [task(rows, k) for rows in range(10, 200, 10) for k in (0, -1)]
     shares = [

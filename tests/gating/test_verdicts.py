@@ -127,6 +127,12 @@ def test_a_run_of_which_nothing_could_be_judged_exits_3():
     assert paired(failed("crashed"), measured()).exit_code == 3
 
 
+def test_a_run_whose_samples_were_all_discarded_says_so():
+    (note,) = judge(None, run_of(measured(ms=0, discarded=30))).notes
+    assert "no latency for 1 measurement" in note and "throttled" in note
+    assert not judge(None, run_of(measured(discarded=3))).notes
+
+
 def test_a_machine_that_slowed_between_two_runs_raises_no_alarm():
     base, run = (
         run_of(measured(), reference_seconds=(1.0,)),

@@ -1,5 +1,7 @@
 """The CUDA meters: their logic against a scripted `torch.cuda`, then the real thing on a card."""
 
+import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +10,12 @@ import torch
 from lpbench.basics.devices import CPU, Device
 from lpbench.basics.errors import InputError
 from lpbench.engine.bench.schedule import choose_devices
+from lpbench.measuring.parent.crew import Crew
 from lpbench.measuring.protocol import Hardware, Imported
 from lpbench.measuring.worker.hardware import cuda, survey
 from lpbench.measuring.worker.meters.memory import Meter
 from lpbench.operations.calling import Call
+from lpbench.operations.checksums import mixed_sum
 from tests.support import lpbench, suite_text, variant_source, write
 
 
@@ -26,7 +30,7 @@ def scripted(monkeypatch):
         },
     )
     card = SimpleNamespace(
-        throttled=lambda: "hot" in log,
+        throttle_reasons=lambda: 0x40 * ("hot" in log) | 0x4 * ("capped" in log),
         own_bytes=lambda: 600,
         other_processes=lambda: 0,
         describe=dict,
@@ -58,7 +62,9 @@ def test_a_sample_lies_between_two_events_after_a_flush(scripted):
     log, _ = scripted
     sample = cuda.time_call(lambda: log.append("call"), "cuda:0")
     assert log == ["flush", "wait", "event", "call", "event", "wait"]
-    assert (sample.seconds, sample.throttled) == (0.0025, False)
+    assert (sample.seconds, sample.throttled, sample.power_capped) == (0.0025, False, False)
+    capped = cuda.time_call(lambda: log.append("capped"), "cuda:0")
+    assert (capped.throttled, capped.power_capped) == (False, True)
     assert cuda.time_call(lambda: log.append("hot"), "cuda:0").throttled
 
 
@@ -99,6 +105,16 @@ def test_what_stays_on_a_card_is_kept_or_leaked(scripted, left, kept, leaked):
     assert (found.peak_bytes, found.retained_bytes, found.leaked_bytes) == (4096, kept, leaked)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_the_checksum_for_cards_sees_swaps_signs_and_changes_that_cancel(dtype):
+    data = torch.arange(1, 25).to(dtype)
+    sums = [mixed_sum(data).item()]
+    for i, j in itertools.combinations(range(len(data)), 2):
+        for pair in (data[[j, i]], -data[[i, j]], data[[i, j]] + torch.tensor([30, -30])):
+            sums.append(mixed_sum(data.index_put((torch.tensor([i, j]),), pair.to(dtype))).item())
+    assert len(set(sums)) == len(sums) and mixed_sum(data.clone()).item() == sums[0]
+
+
 def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
     found = survey.find_devices()
     assert [each.free_bytes for each in found[1:]] == [5, 6]
@@ -107,6 +123,18 @@ def test_every_card_is_found_and_runs_unless_some_are_named(scripted):
     assert choose_devices(("cuda",), found) == ["cuda:0", "cuda:1"]
     with pytest.raises(InputError, match=r"cuda is not available.*cuda-predicted"):
         choose_devices(("cuda",), (Hardware(CPU),))
+
+
+def test_a_card_that_takes_one_process_is_refused_for_a_paired_gate(repo, monkeypatch):
+    def ask(crew, task, *given, ask=Crew.ask):
+        found = ask(crew, task, *given)
+        card = Hardware(Device("cuda:0"), details={"exclusive": True})
+        return replace(found, devices=(*found.devices[:1], card)) if task == "survey" else found
+
+    monkeypatch.setattr(Crew, "ask", ask)
+    repo.commit({"lpbench.toml": suite_text("naive = {}")})
+    done = lpbench("gate", "--against", "HEAD", "--device", "cuda:0")
+    assert (done.code, "exclusive-process mode" in done.err) == (2, True)
 
 
 @pytest.mark.gpu

@@ -49,6 +49,7 @@ def fake(**answers):
         "GetClockInfo": whole_card_only(1400),
         "GetMaxClockInfo": whole_card_only(1980),
         "GetCurrentClocksEventReasons": whole_card_only(0),
+        "GetComputeMode": whole_card_only(0),
         "GetComputeRunningProcesses": fixed(processes),
     } | {name: fixed(value) for name, value in answers.items()}
     return SimpleNamespace(
@@ -65,6 +66,17 @@ def test_a_card_is_found_by_its_uuid():
     found = card.describe()
     assert (found["nvml_name"], found["driver"], found["mig"]) == ("card GPU-bb", "580.1", False)
     assert (found["other_processes"], card.own_bytes()) == (1, 700)
+
+
+def test_a_containers_host_has_process_ids_that_say_nothing():
+    card = Card("aa", fake(GetComputeRunningProcesses=[SimpleNamespace(pid=2**22 + 1)]))
+    assert (card.other_processes(), card.own_bytes()) == (None, None)
+
+
+def test_exclusive_process_mode_is_seen():
+    mode = pytest.importorskip("pynvml").NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    cards = Card("aa", fake()), Card("aa", fake(GetComputeMode=mode))
+    assert [card.describe()["exclusive"] for card in cards] == [False, True]
 
 
 def test_a_slice_reads_clocks_from_its_card():
@@ -84,10 +96,8 @@ def test_a_refused_reading_costs_only_itself(error):
 @pytest.mark.parametrize(
     ("bits", "spoiled"),
     [
-        *((bit, True) for bit in (0x4, 0x8, 0x20, 0x40, 0x80)),
-        (0x1, False),
-        (0x2, False),
-        (0x100, False),
+        *((bit, True) for bit in (0x8, 0x20, 0x40, 0x80, 0x24)),
+        *((bit, False) for bit in (0x1, 0x2, 0x4, 0x100)),
     ],
 )
 def test_throttle_reasons_under_both_names(bits, spoiled):
@@ -95,8 +105,8 @@ def test_throttle_reasons_under_both_names(bits, spoiled):
         GetCurrentClocksEventReasons=NVMLError("Function Not Found"),
         GetCurrentClocksThrottleReasons=bits,
     )
-    assert Card("aa", fake(GetCurrentClocksEventReasons=bits)).throttled() is spoiled
-    assert Card("aa", old_driver).throttled() is spoiled
+    assert Card("aa", fake(GetCurrentClocksEventReasons=bits)).describe()["throttled"] is spoiled
+    assert Card("aa", old_driver).describe()["throttled"] is spoiled
 
 
 def test_missing_nvml_and_an_unknown_card_are_not_fatal(monkeypatch):
@@ -107,7 +117,7 @@ def test_missing_nvml_and_an_unknown_card_are_not_fatal(monkeypatch):
         monkeypatch.setitem(sys.modules, "pynvml", module)
         assert open_library.__wrapped__() is None
     for card in (Card("aa", None), Card("zz", fake())):
-        assert (card.describe(), card.throttled()) == ({"nvml": "not available"}, False)
+        assert (card.describe(), card.throttle_reasons()) == ({"nvml": "not available"}, 0)
 
 
 def test_the_fake_has_only_functions_that_pynvml_has():

@@ -43,6 +43,7 @@ class Bench:
             survey = probe.ask(requests.survey)
             found, self.environment = survey.devices, survey.environment
             self.found = [device.name for device in found]
+            self._exclusive = {each.name for each in found if each.details.get("exclusive")}
             self.devices = choose_devices(options.devices or suite.devices, found)
             self.sources = {
                 grid.source: self._describe(probe, grid.source)
@@ -93,6 +94,13 @@ class Bench:
             with located(self.suite.path), contextlib.suppress(Fault):
                 probe.ask(requests.load, self.suite.variants[name])
         probe.stop()
+
+    def require_room_for_two(self) -> None:
+        if cards := sorted(self._exclusive.intersection(task.device for task in self.tasks)):
+            raise InputError(
+                f"{cards[0]} is in exclusive-process mode, so it cannot hold both sides at once; "
+                "gate against a stored baseline, or choose another card with --device"
+            )
 
     @property
     def suite_file(self) -> str:

@@ -92,6 +92,7 @@ class Record:
                 processes=(*so_far.processes[:earlier], *[process] * len(rounds)),
                 warmup_seconds=(*so_far.warmup_seconds, *warmup),
                 discarded=so_far.discarded + len(samples) - len(rounds),
+                power_capped=so_far.power_capped + sum(samples[i].power_capped for i in rounds),
             )
         )
 

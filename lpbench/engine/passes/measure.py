@@ -29,6 +29,8 @@ class Entry:
 def measure(
     bench: Bench, base: Entry | None, new: Entry, started: float, output: Output | None = None
 ) -> Pair:
+    if base:
+        bench.require_room_for_two()
     met = 0  # variants whose origins have been looked at
 
     def snapshot(complete: bool = False) -> Pair:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...protocol import Sample
-from .nvml import Card, open_library
+from .nvml import POWER_CAP, SPOILING, Card, open_library
 
 # With any of these on, products of exact inputs are no longer exact.
 PRECISION = {"tf32": False, "reduced_precision_reduction": False}
@@ -65,10 +65,12 @@ def time_call(call: Callable[[], Any], device: str) -> Sample:
     start.record()
     result = call()
     end.record()
-    throttled = card(device).throttled()  # while the work is still running
+    reasons = card(device).throttle_reasons()  # while the work is still running
     torch.cuda.synchronize(device)
     del result
-    sample = Sample(start.elapsed_time(end) / 1000, throttled or card(device).throttled())
+    reasons |= card(device).throttle_reasons()
+    seconds = start.elapsed_time(end) / 1000
+    sample = Sample(seconds, bool(reasons & SPOILING), power_capped=bool(reasons & POWER_CAP))
     total = torch.cuda.get_device_properties(device).total_memory
     if torch.cuda.memory_reserved(device) > SHARED_CARD * total:
         torch.cuda.empty_cache()

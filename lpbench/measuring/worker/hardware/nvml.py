@@ -5,9 +5,11 @@ import importlib
 import os
 from typing import Any
 
-# Throttle reasons that spoil a sample: the power cap, a hardware slowdown, the two thermal ones
-# and the power brake. Idling and clocks that the user set do not.
-SPOILING = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+# Throttle reasons that spoil a sample: a hardware slowdown, the two thermal ones and the power
+# brake. Idling and clocks that the user set do not.
+SPOILING = 0x8 | 0x20 | 0x40 | 0x80
+POWER_CAP = 0x4  # nor does this: large products run at a card's stock limit
+EXCLUSIVE_PROCESS = 3  # a compute mode
 
 
 class Card:
@@ -24,16 +26,19 @@ class Card:
             # Clocks and throttling belong to the card that a slice is cut from.
             self._whole = self._ask("GetDeviceHandleFromMigDeviceHandle", self._handle)
 
-    def throttled(self) -> bool:
+    def throttle_reasons(self) -> int:
         reasons = self._ask("GetCurrentClocksEventReasons", self._whole)
         if reasons is None:  # its name in older drivers
             reasons = self._ask("GetCurrentClocksThrottleReasons", self._whole)
-        return bool((reasons or 0) & SPOILING)
+        return int(reasons or 0)
 
     def other_processes(self) -> int | None:
-        """Those that are not this run's workers, which all share one session."""
-        running = self._ask("GetComputeRunningProcesses", self._handle)
-        return None if running is None else sum(not _is_ours(each.pid) for each in running)
+        """Those that are not this run's workers, which all share one session.
+
+        The caller must be using the card. If it is not listed, the ids are a container's host's.
+        """
+        pids = [each.pid for each in self._ask("GetComputeRunningProcesses", self._handle) or ()]
+        return sum(not _is_ours(pid) for pid in pids) if os.getpid() in pids else None
 
     def own_bytes(self) -> int | None:
         """All that this process holds on the card, its CUDA context included."""
@@ -52,9 +57,10 @@ class Card:
             "sm_clock_mhz": self._ask("GetClockInfo", self._whole, sm),
             "max_sm_clock_mhz": self._ask("GetMaxClockInfo", self._whole, sm),
             "memory_clock_mhz": self._ask("GetClockInfo", self._whole, ram),
+            "exclusive": self._ask("GetComputeMode", self._whole) == EXCLUSIVE_PROCESS,
             "used_bytes": memory.used if memory else None,
             "other_processes": self.other_processes(),
-            "throttled": self.throttled(),
+            "throttled": bool(self.throttle_reasons() & SPOILING),
         }
         return {name: value for name, value in readings.items() if value is not None}
 

@@ -24,11 +24,11 @@ def find_devices() -> tuple[Hardware, ...]:
         name = Device(f"cuda:{index}")
         properties = torch.cuda.get_device_properties(name)
         details = {"capability": f"{properties.major}.{properties.minor}"}
-        details |= cuda.card(name).describe()
         try:
             free = cuda.free_bytes(name)
         except RuntimeError:  # a card that is full or held exclusively cannot even be asked
             free = None
+        details |= cuda.card(name).describe()
         found.append(Hardware(name, free, properties.total_memory, properties.name, details))
     return tuple(found)
 
