@@ -164,7 +164,9 @@ class Trace:
     def launch_declared(self, operand: Tensor, work: Any) -> None:
         if self.timesheet:
             name, moved = f"Triton kernel {work.name}", work.distinct_bytes + work.stored_bytes
-            kernel = Kernel(moved, work.flops, operand.dtype, 0, work.loaded_bytes, work.programs)
+            elements = getattr(work, "elements", 0)  # another revision's kernels may give none
+            sizes = elements, work.loaded_bytes, work.programs
+            kernel = Kernel(moved, work.flops, operand.dtype, *sizes)
             with self.lock:
                 self.opaque.add_declared(name, work.file)
                 self.timesheet.add(name, self.line(), [kernel])

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .contract import Outputs, check_invariance, check_shapes, resolve_k
 from .cpu.driver import fused_cpu
-from .cuda.driver import fused_cuda, route
+from .cuda.driver import fused_cuda
+from .cuda.routes import route
 from .cuda.scanner import CudaScanner
 from .head import Head, describe, is_split
 from .sharded.prompt import fused_sharded
@@ -14,8 +15,9 @@ from .traits import Traits, declare
 
 
 def _compile() -> None:
-    for k in (1, 64):  # selecting, and sorting
-        fused_cpu(torch.ones(2, 8), Head(torch.ones(64, 8)), torch.zeros(2, dtype=torch.int64), k)
+    for rows, k in ((2, 1), (16, 64)):  # dot products and selecting; panels and sorting
+        ids = torch.zeros(rows, dtype=torch.int64)
+        fused_cpu(torch.ones(rows, 8), Head(torch.ones(64, 8)), ids, k)
 
 
 @declare(Traits(prepare=_compile, route=route, on_cpu=fused_cpu, uses_topk=False))

@@ -33,6 +33,7 @@ case = Case(
 inputs, temperature = generate_inputs(case, "cpu"), torch.linspace(0.2, 2, 20)
 given = inputs.hidden, inputs.head, inputs.token_ids, 5
 assert_equivalent(run_route("triton", *given), *given)
-ids, logprobs, _ = run_route("triton", *given, temperature)
 expected = (inputs.head.logits(inputs.hidden) / temperature[:, None]).log_softmax(1)
-torch.testing.assert_close(logprobs, expected.gather(1, ids.long()), atol=1e-4, rtol=1e-5)
+for name in ("triton", "triton by rows", "torch"):
+    ids, logprobs, _ = run_route(name, *given, temperature)
+    torch.testing.assert_close(logprobs, expected.gather(1, ids.long()), atol=1e-4, rtol=1e-5)

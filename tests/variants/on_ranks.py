@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from lpbench import Head, assert_equivalent, prompt_logprobs, token_logprobs
 from lpbench.operations import operation_named
 from lpbench.operations.training import leaves_of
+from lpbench.variants.cuda.routes import route
 from lpbench.variants.cuda.scanner import CudaScanner
 from lpbench.variants.cuda.training.by_kernel import KernelStep
 from lpbench.variants.cuda.training.by_torch import TorchStep
@@ -168,9 +169,9 @@ def training():
 
 
 class Interpreted(CudaScanner):
-    def __init__(self, *given):
-        super().__init__(*given)
-        self.route = "triton"
+    def __init__(self, hidden, head, k):
+        super().__init__(hidden, head, k)
+        self.route = route("meta", head.vocab, k)
 
 
 def kernels():
@@ -178,8 +179,9 @@ def kernels():
     for layout, settings in zip(LAYOUTS, HEADS, strict=True):
         inputs = inputs_for(rows=5, **settings)
         given = inputs.hidden, shard(inputs.head, layout)[0], inputs.token_ids
-        found = fused_sharded(Interpreted, *given, 7, 1.0)
-        assert_equivalent(found, inputs.hidden, inputs.head, inputs.token_ids, 7)
+        for k in (7, 40):
+            found = fused_sharded(Interpreted, *given, k, 1.0)
+            assert_equivalent(found, inputs.hidden, inputs.head, inputs.token_ids, k)
     for how in (Training(entropy=True, chosen=2), Training(frozen_head=True)):
         inputs = inputs_for(how, rows=5)
         head, tokens = shard(inputs.head)

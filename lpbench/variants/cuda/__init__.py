@@ -1,1 +1,1 @@
-"""`fused` on CUDA: Triton kernels, and a bounded-memory route for large k."""
+"""`fused` on CUDA: a kernel that stores no logits for small k, and chunks of rows for the rest."""

@@ -22,34 +22,41 @@ class Declared:
     stored_bytes: int
     programs: int
     file: str = str(Path(__file__).with_name("kernels.py"))
+    elements: int = 0  # that it handles one at a time, at the rate of torch's plain kernels
 
 
-def kernel_work(
-    hidden: Tensor, head: Head, tiling: Tiling, is_tempered: bool
-) -> tuple[Declared, Declared]:
-    (rows, width), item, row_bytes = hidden.shape, hidden.element_size(), 12 + 4 * is_tempered
-    blocks, tiles = -(-rows // tiling.block_rows), -(-head.vocab // tiling.block_tokens)
-    padded_rows, depth = blocks * tiling.block_rows, width + -width % tiling.block_depth
-    token_bytes = (width + (head.bias is not None)) * head.weight.element_size()
+def scoring_work(tiling: Tiling, hidden: Tensor, head: Head) -> Declared:
+    """Each block of rows takes one tile, of its own scored tokens."""
+    rows, blocks = len(hidden), -(-len(hidden) // tiling.tile.rows)
+    flops, loaded = _one_tile(tiling, hidden, head)
+    loaded += 8 * blocks * (tiling.tile.tokens + tiling.tile.rows)
+    distinct = hidden.nbytes + rows * (_token_bytes(head) + 8)
+    return Declared("scan_vocabulary", flops, loaded, distinct, 4 * rows, blocks)
 
-    def product(tokens: int) -> tuple[int, int]:
-        """The FLOPs and the loads for all rows against that many tokens."""
-        return 2 * padded_rows * tokens * depth, (
-            padded_rows * width * item + blocks * tokens * token_bytes
-        )
 
-    flops, loaded = product(tiling.block_rows)
-    distinct = rows * (width * item + token_bytes + 8)
-    scoring = Declared("score_tokens", flops, loaded + 8 * padded_rows, distinct, 4 * rows, blocks)
-    flops, loaded = product(tiling.block_tokens)
-    return scoring, Declared(
+def scanning_work(tiling: Tiling, hidden: Tensor, head: Head) -> Declared:
+    rows, blocks = len(hidden), -(-len(hidden) // tiling.tile.rows)
+    (flops, loaded), tiles = _one_tile(tiling, hidden, head), -(-head.vocab // tiling.tile.tokens)
+    return Declared(
         "scan_vocabulary",
         tiles * flops,
-        tiles * loaded + row_bytes * padded_rows * tiling.splits,
-        rows * (width * item + row_bytes) + head.vocab * token_bytes,
+        tiles * loaded + 16 * blocks * tiling.tile.rows * tiling.splits,
+        hidden.nbytes + 16 * rows + head.vocab * _token_bytes(head),
         rows * tiling.splits * (12 + 8 * tiling.slots),
         blocks * tiling.splits,
     )
+
+
+def _one_tile(tiling: Tiling, hidden: Tensor, head: Head) -> tuple[int, int]:
+    """The FLOPs and the loads, for all rows."""
+    (rows, width), tile = hidden.shape, tiling.tile
+    blocks, depth = -(-rows // tile.rows), width + -width % tile.depth
+    loaded = tile.rows * width * hidden.element_size() + tile.tokens * _token_bytes(head)
+    return 2 * blocks * tile.rows * tile.tokens * depth, blocks * loaded
+
+
+def _token_bytes(head: Head) -> int:
+    return (head.weight.shape[1] + (head.bias is not None)) * head.weight.element_size()
 
 
 def declare_launch(operand: Tensor, work: Declared) -> None:

@@ -70,7 +70,7 @@ def _launch(
 ) -> None:
     if products.is_meta:  # a prediction needs the buffers and the work, not Triton
         return declare_launch(products, work)
-    from ..launch import OPTIONS, head_constants
+    from ..launch import head_constants
     from . import kernels
 
     head, out = batch.head, products if out is None else out
@@ -82,5 +82,5 @@ def _launch(
             *(batch.tokens, batch.anchors, batch.inverse, *arguments),
             CHOSEN=batch.tokens.shape[1],
             BLOCK=BLOCK_TOKENS,
-            **(constants | head_constants(head) | OPTIONS),
+            **(constants | head_constants(head)),
         )

@@ -1,6 +1,5 @@
 """Tiles of the vocabulary against all rows. torch takes the products, and a step does the rest."""
 
-import importlib.util
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +10,7 @@ from ...head import dtype_of_logits
 from ...products import add_product, operand_dtype, product
 from ...scoring import spans
 from ...training.records import Batch, Gradients, Slopes, Sums
+from ..routes import BY_TILES, BY_TORCH, device_of, uses_triton
 from .by_kernel import KernelStep
 from .by_torch import TorchStep
 
@@ -35,14 +35,12 @@ class Step(Protocol):
         """`out` gets their gradients."""
 
 
-def route_name(device_type: str, *_: int) -> str:
-    has_triton = device_type == "cuda" and importlib.util.find_spec("triton") is not None
-    return "triton" if has_triton or device_type == "meta" else "torch"
+def route_name(device: str, *_: int) -> str:
+    return BY_TILES if uses_triton(device) else BY_TORCH
 
 
 def tile_route(hidden: Tensor) -> "TileRoute":
-    name = route_name("meta" if hidden.is_meta else hidden.device.type)
-    return TileRoute(KernelStep() if name == "triton" else TorchStep())
+    return TileRoute(KernelStep() if uses_triton(device_of(hidden)) else TorchStep())
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The routes that store a chunk of rows' logits: for large k, and where Triton cannot run."""
