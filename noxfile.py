@@ -1,4 +1,4 @@
-"""`bench`, `tests`, `lint` and the peers' runs. Each installs what it needs, at pinned versions."""
+"""`bench`, `tests`, `lint` and `peers`. Each installs what it needs, at pinned versions."""
 
 import contextlib
 import re
@@ -92,19 +92,9 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def peers(session: nox.Session) -> None:
-    """Run `fused` beside the peers and the bare projection."""
-    install(session, "trl", "cut-cross-entropy", "transformers")
-    session.run(
-        "lpbench", "run", "suites/peers.toml", "--report", "reports/peers", *session.posargs
-    )
-
-
-@nox.session
-def training_peers(session: nox.Session) -> None:
-    """The same for training."""
+    """Time `fused` beside the peers and the bare projection, for both operations."""
     for_verl = "ray", "tensordict", "omegaconf"  # what importing it takes
     install(session, "trl", "cut-cross-entropy", "transformers", *for_verl)
     install_triton(session)
     session.install("--no-deps", "verl==0.9.1", "liger-kernel==0.8.7")
-    report = "--report", "reports/training_peers"
-    session.run("lpbench", "run", "suites/training_peers.toml", *report, *session.posargs)
+    session.run("python", "benchmarks/peers.py", *session.posargs)

@@ -2,7 +2,7 @@
 
     python benchmarks/first_call.py
 
-Run it twice, since the first run may have to fill the cache of compiled code.
+Set NUMBA_CACHE_DIR to a new folder and run it twice: with no compiled code, and then with it.
 """
 
 import time
@@ -18,7 +18,7 @@ def main() -> None:
     torch.set_num_threads(2)
     torch.manual_seed(0)
     head = lpbench.Head(torch.randn(VOCAB, HIDDEN) / HIDDEN**0.5)
-    hidden, token_ids = torch.randn(1, HIDDEN), torch.randint(VOCAB, (1,))
+    hidden, token_ids = torch.randn(16, HIDDEN), torch.randint(VOCAB, (16,))
     for call in ("first", "second", "third"):
         start = time.perf_counter()
         lpbench.prompt_logprobs(hidden, head, token_ids, k=20, variant="fused")

@@ -40,3 +40,10 @@ DEFAULT_CARD = "h100"
 
 def parse_card(value: object) -> str:
     return parse_choice("card", value, tuple(CARDS))
+
+
+def nearest_card(model: str) -> str:
+    """For a name as NVIDIA gives it, such as "NVIDIA A100-SXM4-80GB". The default if none fits."""
+    words = set(model.lower().replace("-", " ").split())
+    fitting = (name for name in CARDS if words >= set(name.split("-")))
+    return max(fitting, key=len, default=DEFAULT_CARD)

@@ -10,12 +10,13 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # multipliers of xorshift* and of Knuth's MMIX
 
 
-def checksum(tensor: Tensor) -> int:
+def checksum(tensor: Tensor, device: torch.device) -> int:
+    """Only those that were taken on one `device` can be compared, wherever the tensors lie."""
     found = 0
     if tensor.numel():
         for part in tensor.detach().split(max(1, PART_ELEMENTS * len(tensor) // tensor.numel())):
-            data = part.contiguous().as_strided((part.numel(),), (1,))
-            if not data.is_cpu:  # copying gigabytes to the host would take seconds for each call
+            data = part.to(device).contiguous().as_strided((part.numel(),), (1,))
+            if device.type != "cpu":  # the host would take seconds for a call's gigabytes
                 data = mixed_sum(data).cpu()
             found = zlib.crc32(data.view(torch.uint8).numpy(), found)
     return found

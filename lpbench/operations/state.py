@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from ..checking.results import Results, WrongOutput
 from ..workloads.inputs import Inputs
-from .verifying import Match, Runner, Trial, copied, digest
+from .verifying import Match, Runner, Trial, copied
 
 _SWAP_ELEMENTS = 2**19
 
@@ -33,7 +31,7 @@ def verify_changed_in_place(trial: Trial, oracle: Any, other: Any, run: Runner) 
         raise _stale(error, spec.static_weights) from None
     later = trial.results(run)
     if not spec.reuses_outputs:
-        _require_unchanged(earlier, as_returned, trial.bound.given())
+        _require_unchanged(trial, earlier, as_returned)
     try:
         trial.judge(later, oracle)
     except WrongOutput as error:
@@ -50,11 +48,12 @@ def _stale(error: WrongOutput, static_weights: bool) -> StateError:
     )
 
 
-def _require_unchanged(earlier: Results, as_returned: Results, inputs: list[Tensor]) -> None:
-    given = {each.untyped_storage().data_ptr() for each in inputs}
+def _require_unchanged(trial: Trial, earlier: Results, as_returned: Results) -> None:
+    given = {each.untyped_storage().data_ptr() for each in trial.bound.given()}
     for name, tensor in earlier.items():
         is_view_of_input = tensor.untyped_storage().data_ptr() in given
-        if not is_view_of_input and digest({name: tensor}) != digest({name: as_returned[name]}):
+        now, then = {name: tensor}, {name: as_returned[name]}
+        if not is_view_of_input and trial.digest(now) != trial.digest(then):
             raise StateError(
                 f"a later call changed the {name} that an earlier one returned; "
                 "declare reuses_outputs = true if that is meant"

@@ -71,12 +71,16 @@ class Trial:
         self._made = {}
         return self.variant.operation.read(returned, spec, inputs, self.settings)
 
+    def digest(self, results: Results) -> Digest:
+        """The same for results on a card as for their copies on the host."""
+        return tuple(checksum(each, self.bound.inputs.hidden.device) for each in results.values())
+
     def results(self, run: Runner) -> Results:
         return self.read(run(self.call()))
 
     def judge(self, results: Results, oracle: Any) -> Match:
         """Results that the oracle has accepted need no second look. Raises `WrongOutput`."""
-        operation, found = self.variant.operation, digest(results)
+        operation, found = self.variant.operation, self.digest(results)
         spec, accepted = self.bound.spec, _ACCEPTED.setdefault(oracle, {})
         forms = tuple((n, x.shape, x.dtype) for n, x in results.items())
         key = found, spec.precision, spec.outputs, "nll" in spec.returns, forms
@@ -118,9 +122,5 @@ def copied(results: Results) -> Results:
     return {name: each.detach().to("cpu", copy=True) for name, each in results.items()}
 
 
-def digest(results: Results) -> Digest:
-    return tuple(map(checksum, results.values()))
-
-
 def _state(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), checksum(tensor)
+    return tensor.shape, tensor.stride(), checksum(tensor, tensor.device)

@@ -15,7 +15,7 @@ from lpbench.measuring.protocol import Hardware, Imported
 from lpbench.measuring.worker.hardware import cuda, survey
 from lpbench.measuring.worker.meters.memory import Meter
 from lpbench.operations.calling import Call
-from lpbench.operations.checksums import mixed_sum
+from lpbench.operations.checksums import checksum, mixed_sum
 from tests.support import lpbench, suite_text, variant_source, write
 
 
@@ -113,6 +113,19 @@ def test_the_checksum_for_cards_sees_swaps_signs_and_changes_that_cancel(dtype):
         for pair in (data[[j, i]], -data[[i, j]], data[[i, j]] + torch.tensor([30, -30])):
             sums.append(mixed_sum(data.index_put((torch.tensor([i, j]),), pair.to(dtype))).item())
     assert len(set(sums)) == len(sums) and mixed_sum(data.clone()).item() == sums[0]
+
+
+def test_a_result_on_a_card_and_its_copy_on_the_host_have_one_checksum():
+    class Movable(torch.Tensor):
+        def to(self, _):
+            return self
+
+    class OnCard(Movable):
+        is_cpu = False
+
+    values, card = torch.arange(12.0).view(3, 4), torch.device("cuda:0")
+    copy, result = values.as_subclass(Movable), values.as_subclass(OnCard)
+    assert checksum(result, card) == checksum(copy, card) != checksum(copy + 1, card)
 
 
 def test_every_card_is_found_and_runs_unless_some_are_named(scripted):

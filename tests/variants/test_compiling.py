@@ -1,9 +1,12 @@
 """The Triton kernels, compiled for cards that are not there."""
 
+import contextlib
+
 import pytest
 import torch
 
 from lpbench import Head
+from lpbench.variants.cuda import routes
 from lpbench.variants.cuda.driver import run_route
 from lpbench.variants.cuda.stored.by_kernel import KernelStep as KernelStepForRows
 from lpbench.variants.cuda.training.by_kernel import KernelStep
@@ -34,6 +37,14 @@ def assert_fits(launches, capability):
 @pytest.mark.parametrize(("dtype", "k"), [(torch.bfloat16, 20), (torch.float32, 0)])
 def test_all_row_counts_together_take_three_compilations(dtype, k):
     assert len(scan_launches(90, head_of(dtype), range(1, 4097), k)) == 3
+
+
+def test_the_kernel_that_tries_triton_out_compiles(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with launches_for(90) as found:
+        assert routes._triton_runs.__wrapped__(0)
+    assert_fits(found, 90)
 
 
 def test_the_other_route_compiles_nothing_for_a_new_row_count():

@@ -80,6 +80,22 @@ def test_equal_logits_come_lowest_id_first_on_any_thread_count(k):
         torch.testing.assert_close(results[-1][1], results[0][1], atol=2e-6, rtol=0)
 
 
+@pytest.mark.parametrize("by_torch", [False, True])
+@pytest.mark.parametrize("k", [20, -1])
+def test_one_thread_that_takes_every_part_gives_the_same_bits(k, by_torch, monkeypatch):
+    from lpbench.variants.cpu.blocks import _Scorer
+
+    monkeypatch.setattr(driver, "torch_multiplies", lambda dtype, rows: by_torch)
+    torch.set_num_threads(3)
+    inputs = generate_inputs(Case(20_000, 24, 40, k, values="full"), "cpu")
+    call = inputs.hidden, inputs.head, inputs.token_ids, k
+    together = fused(*call)
+    monkeypatch.setattr(
+        _Scorer, "_on_threads", lambda self, work: self.pool.submit(work, 2).result()
+    )
+    assert all(map(torch.equal, fused(*call), together))
+
+
 def test_callers_on_several_threads_do_not_disturb_each_other():
     cases = [generate_inputs(Case(5000, 64, 40, 9, seed=seed), "cpu") for seed in range(12)]
     with ThreadPoolExecutor(6) as pool:
@@ -129,6 +145,9 @@ for seed in range(30):
     done = finish(python("-c", script, env=env))
     assert done.code == 0, done.err
     assert list((tmp_path / "cache").rglob("kernels.scan*.nbc"))
+    assert done.err.count("compiling `fused`") == 1
+    again = finish(python("-c", script, env=env))
+    assert (again.code, "compiling" in again.err) == (0, False)
 
 
 @pytest.mark.parametrize("outlier", [0, -300, -1e5, -1e9, -math.inf, 3e38])

@@ -152,6 +152,12 @@ def test_the_tuner_times_each_tiling_once_and_keeps_the_fastest(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_triton_runs_on_this_card():
+    """Or else the tests below would pass on the torch route."""
+    assert route("cuda:0", 1000, 5) == "triton"
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("k", [0, 20, 1000, 20000, -1])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_full_size_on_a_card(k, dtype):

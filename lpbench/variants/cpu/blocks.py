@@ -1,6 +1,6 @@
-"""Score blocks of rows, with the vocabulary split between threads."""
+"""Score blocks of rows. Each thread takes the next part of the vocabulary when it is free."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -17,9 +17,10 @@ from .buffers import PRODUCT_TOKENS, Buffers
 from .describing import ABSENT, layer_of, matrix_of
 from .dots import DOT_ROWS
 from .huge_pages import ask_for_huge_pages
-from .layout import PART_TOKENS, Block, Floats, Layer, Selection, Share
+from .layout import Block, Floats, Integers, Layer, Matrix, Parts, Selection, Share
 from .native_half import use_one_thread
 from .normalising import LOWEST, Doubles, logprobs_of, merge_parts
+from .projection import pack_hidden
 
 
 class OfShard(NamedTuple):
@@ -46,11 +47,12 @@ def score_blocks(
         scorer = _Scorer(head, layer_of(head, hidden), k, buffers, pool)
         ids, logprobs, ranks = (output.numpy() for output in outputs)
         for part in spans(len(hidden), buffers.rows):
-            ids[part, 0] = token_ids.numpy()[part]
+            tokens = token_ids.numpy()[part]
             own = temperature.numpy()[part] if isinstance(temperature, Tensor) else temperature
             buffers.inverse.numpy()[: part.stop - part.start] = 1 / own
             of_rows = shard and OfShard(shard.scored[part], shard.sums[part])
-            scorer.score(hidden[part], ids[part], logprobs[part], ranks[part], of_rows)
+            scorer.score(hidden[part], tokens, ids[part], logprobs[part], ranks[part], of_rows)
+            ids[part, 0] = tokens  # last, or this thread alone would fault in every huge page
 
 
 def find_scored(hidden: Tensor, head: Head, ids: Tensor, buffers: Buffers, out: Tensor) -> None:
@@ -69,7 +71,7 @@ class _Scorer:
     ) -> None:
         self.head, self.k, self.buffers, self.pool = head, k, buffers, pool
         self.by_torch = buffers.products.numel() > 0
-        self.layer = layer
+        self.layer, self.dense_start = layer, int(k == head.vocab)
         # Lanes and tokens past the end are computed and ignored. Left as they were allocated,
         # they could hold denormals, which are slow.
         for buffer in (buffers.staging, buffers.tile, buffers.scored, buffers.inverse):
@@ -82,6 +84,8 @@ class _Scorer:
             for thread in range(buffers.threads)
         ]
         self.selection = Selection(k, capacity, buffers.candidates.shape[1])
+        sums = buffers.maximum.numpy(), buffers.total.numpy()
+        self.parts = Parts(np.array(buffers.edges, np.int64), *sums, _counter())
 
     def prepare(self, hidden: Tensor, tokens: np.ndarray | int) -> Block:
         buffers, rows = self.buffers, len(hidden)
@@ -90,28 +94,38 @@ class _Scorer:
             [rows, by_dot, *(getattr(buffers, name).numpy() for name in Block._fields[2:])]
         )
         block.tokens[:rows] = tokens
-        kernels.prepare(self.layer, matrix_of(hidden), block, self.shares[0])
+        pack_hidden(matrix_of(hidden), self.layer, block)
+        no_parts = self.parts._replace(edges=self.parts.edges[:0])
+        self._scan(block, self.shares[0], no_parts, buffers.dense.numpy())
         return block
 
     def score(
         self,
         hidden: Tensor,
+        tokens: np.ndarray,
         ids: np.ndarray,
         logprobs: np.ndarray,
         ranks: np.ndarray,
         shard: OfShard | None,
     ) -> None:
         buffers, rows = self.buffers, len(hidden)
-        block = self.prepare(hidden, -1 if shard else ids[:, 0])
+        block = self.prepare(hidden, -1 if shard else tokens)
         if shard:
-            block.tokens[:rows], block.scored[:rows] = ids[:, 0], shard.scored
+            block.tokens[:rows], block.scored[:rows] = tokens, shard.scored
         # At k = vocab the logits wait in the output that they will be sorted into.
-        in_place = self.k == self.head.vocab
-        dense = logprobs if in_place else buffers.dense.numpy()
-        maxima, totals = buffers.maximum.numpy(), buffers.total.numpy()
+        dense = logprobs if self.dense_start else buffers.dense.numpy()
+        _, maxima, totals, counter = self.parts
+        for running in (counter, totals, buffers.ranks.numpy(), buffers.filled.numpy()):
+            running.fill(0)
         maxima.fill(LOWEST)
-        totals.fill(0)
-        self._on_threads(lambda thread: self._scan(thread, hidden, block, dense, int(in_place)))
+        buffers.threshold.numpy().fill(np.nan)
+        if self.by_torch:
+            waiting = iter(range(len(maxima)))
+            self._on_threads(lambda thread: self._by_torch(thread, hidden, block, waiting, dense))
+        else:
+            self._on_threads(
+                lambda thread: self._scan(block, self.shares[thread], self.parts, dense)
+            )
 
         ranks[:] = buffers.ranks.numpy()[:, :rows].sum(0)
         applied = normaliser = buffers.normaliser.numpy()[:rows]
@@ -124,13 +138,13 @@ class _Scorer:
         logprobs[:, :1] = logprobs_of(block.scored[:rows, None], applied)
 
         def sort(thread: int) -> None:
-            part = slice(*self._part(rows, thread))
             kind, scratch = self.layer.rounding, buffers.sort_scratch.numpy()[thread]
             views = scratch, scratch.view(np.uint32), scratch.view(np.float32)
-            results = normaliser[part], applied[part], ids[part], logprobs[part]
-            kernels.write_sorted(dense[part], int(in_place), kind, views, *results)
+            results = normaliser, applied, ids, logprobs
+            kernels.write_sorted(dense, self.dense_start, kind, views, *results, counter)
 
         if buffers.sorts:
+            counter.fill(0)
             self._on_threads(sort)
         elif self.k:
             keys = buffers.candidates.numpy()[:rows]
@@ -139,36 +153,25 @@ class _Scorer:
             kernels.write_candidates(keys, applied, ids, logprobs)
 
     def _scan(
-        self, thread: int, hidden: Tensor, block: Block, dense: np.ndarray, dense_start: int
+        self, block: Block, share: Share, parts: Parts, dense: Floats, products: Matrix = ABSENT
     ) -> None:
-        share = self.shares[thread]
-        share.threshold.fill(np.nan)
-        for running in (share.ranks, share.filled):
-            running.fill(0)
-        keep = self.selection, dense, dense_start
-        if self.buffers.is_invariant:
-            maxima, totals = self.buffers.maximum.numpy(), self.buffers.total.numpy()
-            for part in range(*self._part(len(maxima), thread)):
-                own = share._replace(maximum=maxima[part], total=totals[part])
-                start, stop = part * PART_TOKENS, min((part + 1) * PART_TOKENS, self.head.vocab)
-                kernels.scan(self.layer, block, own, start, stop, ABSENT, *keep)
-            return
-        start, stop = self._part(self.head.vocab, thread)
-        if not self.by_torch:
-            kernels.scan(self.layer, block, share, start, stop, ABSENT, *keep)
-            return
-        use_one_thread()
-        with torch.inference_mode():
-            for first in range(start, stop, PRODUCT_TOKENS):
-                last = min(first + PRODUCT_TOKENS, stop)
-                products = self.buffers.products[thread, : (last - first) * block.rows]
-                products = products.view(last - first, block.rows)
-                torch.mm(self.head.weight[first:last], hidden.T, out=products)
-                kernels.scan(self.layer, block, share, first, last, matrix_of(products), *keep)
+        keep = self.selection, dense, self.dense_start
+        kernels.scan(self.layer, block, share, block.by_dot or None, parts, products, *keep)
 
-    def _part(self, count: int, thread: int) -> tuple[int, int]:
-        threads = self.buffers.threads
-        return count * thread // threads, count * (thread + 1) // threads
+    def _by_torch(
+        self, thread: int, hidden: Tensor, block: Block, waiting: Iterator[int], dense: Floats
+    ) -> None:
+        use_one_thread()
+        edges, maxima, totals, _ = self.parts
+        with torch.inference_mode():
+            for part in waiting:
+                for first in range(edges[part], edges[part + 1], PRODUCT_TOKENS):
+                    last = min(first + PRODUCT_TOKENS, int(edges[part + 1]))
+                    products = self.buffers.products[thread, : (last - first) * block.rows]
+                    products = products.view(last - first, block.rows)
+                    torch.mm(self.head.weight[first:last], hidden.T, out=products)
+                    own = Parts(np.array([first, last]), maxima[part:], totals[part:], _counter())
+                    self._scan(block, self.shares[thread], own, dense, matrix_of(products))
 
     def _on_threads(self, work: Callable[[int], None]) -> None:
         # The caller takes a share too, unless that would change its own torch thread count.
@@ -178,3 +181,7 @@ class _Scorer:
             work(0)
         for future in futures:
             future.result()
+
+
+def _counter() -> Integers:
+    return np.zeros(1, np.int64)

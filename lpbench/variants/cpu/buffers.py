@@ -13,6 +13,8 @@ THREAD_TOKENS = 1024  # fewer are not worth a thread's start
 CANDIDATE_BYTES = 16 * 2**20  # a thread
 DENSE_BYTES = 40 * 2**20
 PRODUCT_TOKENS = 16 * TILE_TOKENS  # a call to torch.mm: long enough to hide its overhead
+LEAST_PART_TILES = 4
+PARTS_A_THREAD = 4  # a part takes this share of what is left for a thread
 SORT_SHARE = 16  # once k is this share of the vocab, sorting all of it beats selecting
 
 
@@ -24,6 +26,7 @@ class Buffers:
     threads: int
     sorts: bool
     is_invariant: bool
+    edges: tuple[int, ...]  # of the vocabulary's parts
     hidden: Tensor
     tokens: Tensor
     scored: Tensor
@@ -45,7 +48,8 @@ class Buffers:
 def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool, is_invariant: bool) -> Buffers:
     vocab, width = head.vocab, head.weight.shape[1]
     threads = max(1, min(torch.get_num_threads(), vocab // THREAD_TOKENS))
-    parts = -(-vocab // PART_TOKENS) if is_invariant else threads
+    edges = (*range(0, vocab, PART_TOKENS), vocab) if is_invariant else _edges(vocab, threads)
+    parts = len(edges) - 1
     threads = min(threads, parts)
     sorts = k * SORT_SHARE > vocab
     capacity = k + max(k, 32) if k and not sorts else 0
@@ -66,6 +70,7 @@ def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool, is_invariant
         threads=threads,
         sorts=sorts,
         is_invariant=is_invariant,
+        edges=edges,
         hidden=new(f32, lanes * (width + width % 2)),
         tokens=new(i64, lanes),
         scored=new(f32, lanes),
@@ -83,3 +88,12 @@ def allocate_buffers(rows: int, head: Head, k: int, by_torch: bool, is_invariant
         sort_scratch=new(i64, threads, 2 * vocab + 3 * 2**RADIX_BITS if sorts else 0),
         products=new(head.weight.dtype, threads, PRODUCT_TOKENS * rows if by_torch else 0),
     )
+
+
+def _edges(vocab: int, threads: int) -> tuple[int, ...]:
+    """Parts get shorter, so that threads finish together even if one of them is slow."""
+    edges = [0]
+    while threads > 1 and edges[-1] < vocab:
+        tiles = (vocab - edges[-1]) // (TILE_TOKENS * PARTS_A_THREAD * threads)
+        edges.append(min(vocab, edges[-1] + TILE_TOKENS * max(LEAST_PART_TILES, tiles)))
+    return tuple(edges) if threads > 1 else (0, vocab)

@@ -1,11 +1,13 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,6 +17,27 @@ _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _DIGEST = hashlib.sha256(__name__.encode() + _SOURCES).hexdigest()[:12]
+
+
+class _Announcer(event.Listener):
+    """numba tells it of each compilation, and not of what it loads from a cache."""
+
+    has_spoken = False
+
+    def on_start(self, started: Any) -> None:
+        module = started.data["dispatcher"].py_func.__module__ or ""
+        if not self.has_spoken and module.startswith(f"{__package__}."):
+            self.has_spoken = True
+            logging.getLogger("lpbench").warning(
+                "lpbench: compiling `fused` for this CPU, which takes several seconds. "
+                "The code is kept on disk for later runs."
+            )
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 
 def helper(function: Function) -> Function:

@@ -53,16 +53,23 @@ class Block(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One thread's buffers, and its running results over its share of the vocabulary."""
+    """One thread's buffers, and its running results over the parts that it takes."""
 
     staging: Floats  # [token, DEPTH]
     tile: Floats  # [panel, token, lane]
-    maximum: Floats  # [row]
-    total: NDArray[np.float64]  # [row], the sum of exp(logit - maximum)
     ranks: Integers  # [row]
     threshold: Floats  # [row], a logit must beat this to be a candidate; NaN admits all
     filled: Integers  # [row], candidates held
     candidates: Integers  # packed keys, laid out by `Selection`
+
+
+class Parts(NamedTuple):
+    """Of the vocabulary. Each has its own sums, so results do not depend on who takes it."""
+
+    edges: Integers
+    maxima: Floats  # [part, row]
+    totals: NDArray[np.float64]  # [part, row], the sum of exp(logit - maximum)
+    counter: Integers  # [1], the next part to take
 
 
 class Selection(NamedTuple):

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import element, item_bytes, read, read_one, rounded, tanh
-from .compiling import helper
-from .dots import by_dots
-from .layout import DEPTH, FLOAT32, LANES, TILE_TOKENS, Block, Floats, Layer, Matrix, Share
+from .compiling import helper, kernel
+from .layout import DEPTH, FLOAT32, LANES, TILE_TOKENS, Block, Floats, Layer, Matrix
 from .microkernel import (
     STRIP_PANELS,
     STRIP_TOKENS,
@@ -74,12 +73,13 @@ def _stage(layer: Layer, token: int, slot: int, count: int, out: Floats) -> None
         out[i] = _in_slot(layer, weight, token, slot + i)
 
 
-@helper
+@kernel
 def pack_hidden(hidden: Matrix, layer: Layer, block: Block) -> None:
     """Lay the block's rows out for the products. Rows and columns of padding are zero."""
     if block.by_dot:
+        zero: Any = np.int64(0)  # a literal would compile the helper a second time
         for row in range(block.rows):
-            widen(hidden, row, 0, layer.width, block.hidden[row * layer.width :])
+            widen(hidden, row, zero, layer.width, block.hidden[row * layer.width :])
         return
     depth = padded(slots(layer))
     for row in range((block.rows + LANES - 1) // LANES * LANES):
@@ -131,17 +131,6 @@ def by_panels(
                 else:
                     narrow_product(tile, staged, hidden, 0, steps, ahead, pace)
                 ahead += pace * steps // UNROLL
-
-
-@helper
-def multiply(
-    layer: Layer, block: Block, share: Share, first: int, count: int, low: int, high: int
-) -> None:
-    """Fill panels `low` to `high` of the tile with the products for `count` tokens."""
-    if block.by_dot:
-        by_dots(layer, block, share, first, count)
-    else:
-        by_panels(layer, block.hidden, share.staging, share.tile, first, count, low, high)
 
 
 @helper

@@ -37,7 +37,8 @@ def _triton_runs(index: int) -> bool:
         from .kernels import do_nothing
 
         with torch.cuda.device(index):
-            do_nothing[(1,)](maxnreg=255)  # which only a backend for NVIDIA's cards takes
+            # With the kernels' options, since only the backend for NVIDIA's cards takes the first.
+            do_nothing[(1,)](maxnreg=255, enable_fp_fusion=False)
     except Exception as error:  # it may lack itself, a C compiler or Python's headers
         logging.getLogger("lpbench").warning(
             "lpbench: `fused` takes its slower torch route on cuda:%d, since Triton cannot run "

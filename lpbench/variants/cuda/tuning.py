@@ -14,6 +14,7 @@ from .launch import constants, launch_scan
 from .tiling import Tile, Tiling
 
 TRIALS = 3
+MARGIN = 1.1  # by which the second must win, so that noise does not choose
 
 _FASTEST: dict[object, Tile] = {}
 
@@ -31,7 +32,7 @@ def fastest(
             ones = hidden.new_ones(len(hidden), dtype=torch.float32)
             given = hidden, head, ids, ones, ones, partials
             times = [_milliseconds(functools.partial(launch_scan, c, *given)) for c in choices]
-            _FASTEST[key] = choices[times.index(min(times))].tile
+            _FASTEST[key] = choices[MARGIN * times[1] < times[0]].tile
     return next((each for each in choices if each.tile == _FASTEST.get(key)), choices[0])
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ....operations.verifying import Digest, digest
+from ....operations.verifying import Digest
 from ...protocol import Job
 from ..workspace import Workspace
 
@@ -11,6 +11,6 @@ def check_again(workspace: Workspace, job: Job, known: tuple[Digest, ...]) -> bo
     """Whether it took the oracle, since the output was not its rank's `known` one, bit for bit."""
     trial = workspace.trial(job)
     results = trial.results(partial(workspace.run, job.device))
-    if differs := (digest(results),) != known[workspace.peers.rank :][:1]:
+    if differs := (trial.digest(results),) != known[workspace.peers.rank :][:1]:
         trial.judge(results, workspace.oracle(job))
     return differs

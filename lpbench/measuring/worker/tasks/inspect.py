@@ -9,7 +9,7 @@ from ....checking.results import Results, WrongOutput, size_bytes
 from ....operations.calling import Call
 from ....operations.sharpness import verify_sharpened
 from ....operations.state import verify_changed_in_place
-from ....operations.verifying import Digest, Match, Runner, Trial, copied, digest
+from ....operations.verifying import Digest, Match, Runner, Trial, copied
 from ....predicting.refusals import Unpredictable
 from ....predicting.traffic import Traffic
 from ....runs.parts import Work
@@ -95,7 +95,7 @@ def _make_calls(
 
     def take(returned: Any) -> None:
         results = trial.read(returned)
-        if (found := digest(results)) not in seen:
+        if (found := trial.digest(results)) not in seen:
             seen.append(found)
             outputs.append(copied(results))
             del outputs[1:-MOST_DIFFERING]
