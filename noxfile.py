@@ -1,6 +1,7 @@
 """`bench`, `tests`, `lint` and `peers`. Each installs what it needs, at pinned versions."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -56,6 +57,18 @@ def gate(session: nox.Session, arguments: list[str], report: str) -> None:
     session.run("lpbench", "gate", "--report", report, *arguments)
 
 
+def link_reports() -> None:
+    """Give each report's front page a line that leads to the others, with their verdicts."""
+    folders = [Path("reports"), *(Path("reports", name) for name, *_ in LATER_SUITES)]
+    pages = [page for folder in folders if (page := folder / "index.html").is_file()]
+    texts = {page: page.read_text("utf-8") for page in pages}
+    titles = {page: re.findall("<title>lpbench (.*)</title>", texts[page])[0] for page in pages}
+    for page, text in texts.items():
+        links = (f'<a href="{os.path.relpath(to, page.parent)}">{titles[to]}</a>' for to in pages)
+        line = f'<nav id="suites">{" ".join(links)}</nav><main>'
+        page.write_text(re.sub('(<nav id="suites">.*)?<main>', line, text), "utf-8")
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
     """Gate the small suites and the predicted full-size ones, or what follows `--`."""
@@ -65,6 +78,8 @@ def bench(session: nox.Session) -> None:
     has_model = path.is_file() and re.search(rb"(?im)^\s*model\s*=", path.read_bytes())
     install(session, *(["transformers"] if has_model else []))
     with contextlib.ExitStack() as later:  # they run even if an earlier one fails
+        if not session.posargs:
+            later.callback(link_reports)
         for name, *flags in () if session.posargs else reversed(LATER_SUITES):
             later.callback(gate, session, [f"suites/{name}.toml", *flags], f"reports/{name}")
         gate(session, [suite, *given], "reports")

@@ -123,7 +123,7 @@ def _conclude(report: Report, measurement: Measurement, is_last: bool) -> None:
     lines = [
         f"{'' if finding.fails else 'could not judge '}{finding.metric} of {finding.name}: "
         + message(finding)
-        + "".join(f"\n    + {line}" for line in wording.causes(finding))
+        + "".join(f"\n    {line}" for line in wording.causes(finding))
         for finding in (*verdict.failures, *verdict.unsettled)
         if finding.key == measurement.key or (is_last and finding.key not in present)
     ]

@@ -17,7 +17,7 @@ from .plans import Plan, Wishes
 from .search import largest
 from .sizing import built_in, peak_bytes, unseen_bytes
 
-FLOOR_ROWS = 16  # below this a chunk reads the whole weight for almost nothing
+LEAST_ROWS = 16  # below this a chunk reads the whole weight for almost nothing
 MOST_TRAINING_CHUNKS = 64  # each writes the weight's whole gradient
 CHUNK_SHARE = 7 / 8  # of the largest chunk, if giving up the rest lets blocks grow past one row
 
@@ -49,23 +49,23 @@ class _Sizer:
         return max(1, largest(need, self.budget, 1, most)) * width
 
     def choose(self, given: dict[str, int]) -> dict[str, int]:
-        floor, options = min(FLOOR_ROWS, self.case.rows), dict(given)
+        least_rows, options = min(LEAST_ROWS, self.case.rows), dict(given)
         free = defaults(self.case, self.variant).keys() - given.keys()
         if self.case.training:
-            floor = max(floor, -(-self.case.rows // MOST_TRAINING_CHUNKS))
+            least_rows = max(least_rows, -(-self.case.rows // MOST_TRAINING_CHUNKS))
         if "keep_logits" in free:
             lean, keeping = (self.need({"keep_logits": each}) for each in (False, True))
             options["keep_logits"] = lean != keeping <= self.budget
         if "block_elements" in free:
             chunk = given.get("chunk_rows")
             if chunk is None:
-                chunk = self.largest_chunk({"block_elements": 1}, floor)
+                chunk = self.largest_chunk({"block_elements": 1}, least_rows)
                 if chunk < self.case.rows:
-                    chunk = max(floor, math.ceil(chunk * CHUNK_SHARE))
-                floor = chunk
+                    chunk = max(least_rows, math.ceil(chunk * CHUNK_SHARE))
+                least_rows = chunk
             options["block_elements"] = self.largest_block(chunk)
         if "chunk_rows" in free:
-            options["chunk_rows"] = max(floor, self.largest_chunk(options, floor))
+            options["chunk_rows"] = max(least_rows, self.largest_chunk(options, least_rows))
         return dict(sorted(options.items(), reverse=True))
 
 
@@ -91,7 +91,7 @@ def with_smaller_chunks(
     """More plans for tuning to try, since a smaller chunk can suit a cache better."""
     found = list(plans)
     for plan in () if "chunk_rows" in wishes.options else plans:
-        if (smaller := plan.options.get("chunk_rows", 0) // 4) >= FLOOR_ROWS:
+        if (smaller := plan.options.get("chunk_rows", 0) // 4) >= LEAST_ROWS:
             options = wishes.options | {"chunk_rows": smaller}
             narrowed = dataclasses.replace(wishes, variant=plan.variant, options=options)
             found += plans_for(case, device, narrowed, free_bytes)
@@ -161,7 +161,7 @@ def _plan_variant(
         chosen = ", ".join(f"{option}={value}" for option, value in given.items())
         notes.append(f"{chosen} is kept as you set it, but will not fit the budget")
     elif not fits and "chunk_rows" in options:
-        notes.append(f"the floor of {options['chunk_rows']} rows a chunk stops it from fitting")
+        notes.append(f"the minimum of {options['chunk_rows']} rows a chunk stops it from fitting")
     elif not fits:
         leanest = CONTRACTS[case.operation].built_in.planned[-1]
         step = "lower the rows" if name == leanest else f"try {leanest}"

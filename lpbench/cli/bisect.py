@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
         finding = found.finding
         show(f"{finding.metric} of {finding.name}: {message(finding)}")
         for line in causes(finding):
-            show(f"    + {line}")
+            show(f"    {line}")
         if found.first_bad:
             show(f"first bad commit: {found.first_bad} {found.subject}")
         else:

@@ -22,7 +22,7 @@ COMMANDS = {
     "check": "put one variant through the edge cases",
     "diff": "show where two variants disagree, or one with itself at other batch sizes",
     "calibrate": "measure this machine's false-alarm and detection rates",
-    "predict": "the CUDA peak of a variant, without a GPU",
+    "predict": "the CUDA peak and time of a variant, without a GPU",
     "fit": "the most rows that fit in memory",
     "plan": "the variant and options for a memory budget",
     "report": "HTML, Markdown, CSV, JUnit or Prometheus from run files",

@@ -21,7 +21,12 @@ STEP_DEVIATIONS = 4.5  # a history holds hundreds of series, each with hundreds 
 @dataclass(frozen=True)
 class Step:
     run: int  # the first run at the new level
-    ratio: float
+    before: float  # the two levels
+    after: float
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def find_series(runs: list[Run]) -> list[Series]:
         cuts = (_noisy_steps if gauge.is_noisy(latest[key]) else _exact_steps)(
             np.log(values), limit
         )
-        steps = tuple(Step(indices[cut], ratio) for cut, ratio in cuts)
+        steps = tuple(Step(indices[cut], math.exp(old), math.exp(new)) for cut, old, new in cuts)
         found.append(Series(latest[key], machine, gauge, indices, values, steps))
     return found
 
@@ -88,13 +93,12 @@ def judge_drift(pinned: Run, run: Run, limit: float | None) -> Verdict:
     return dataclasses.replace(verdict, notes=())
 
 
-def _exact_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float]]:
-    changes = np.diff(logs)
-    cuts = np.flatnonzero(np.abs(changes) > math.log1p(limit))
-    return [(int(cut) + 1, math.exp(changes[cut])) for cut in cuts]
+def _exact_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float, float]]:
+    cuts = np.flatnonzero(np.abs(np.diff(logs)) > math.log1p(limit))
+    return [(int(cut) + 1, logs[cut], logs[cut + 1]) for cut in cuts]
 
 
-def _noisy_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float]]:
+def _noisy_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float, float]]:
     """Binary segmentation. A level needs two runs, so one slow run is not a step."""
     if len(logs) < 4:
         return []
@@ -115,6 +119,6 @@ def _noisy_steps(logs: np.ndarray, limit: float) -> list[tuple[int, float]]:
             cuts.append(start + int(left[strength.argmax()]))
             pending += [(start, cuts[-1]), (cuts[-1], stop)]
     cuts.sort()
-    changes = np.diff([np.median(level) for level in np.split(logs, cuts)])
-    pairs = zip(cuts, changes, strict=True)
-    return [(cut, math.exp(change)) for cut, change in pairs if abs(change) > math.log1p(limit)]
+    levels = [float(np.median(level)) for level in np.split(logs, cuts)]
+    steps = zip(cuts, levels, levels[1:], strict=False)
+    return [(cut, old, new) for cut, old, new in steps if abs(new - old) > math.log1p(limit)]

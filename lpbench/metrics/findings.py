@@ -25,6 +25,7 @@ class Finding(Subject):
     new: float | None = None
     limit: float | None = None
     grown: tuple[Holder, ...] = ()  # what is new at the peak, and by how much
+    freed: tuple[Holder, ...] = ()  # what the base held there, and this does not
     basis: Basis | None = None  # of a latency finding
     pooled: Pooled | None = None  # the change of its variant's cases, taken together
     slower: tuple[Spent, ...] = ()  # what takes longer, and by how much

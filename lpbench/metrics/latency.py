@@ -95,7 +95,7 @@ class Latency(Gauge):
             low=found.low,
             high=found.high,
             old=before,
-            new=after,
+            new=before * found.ratio if found.ratio else after,  # so that the three agree
             limit=limit,
             basis="same code" if timed.is_screened else "timed",
             pooled=timed.pooled,

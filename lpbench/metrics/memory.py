@@ -3,10 +3,11 @@
 import dataclasses
 
 from ..basics.units import format_bytes
-from ..runs.parts import Subject
+from ..runs.parts import Holder, Subject
 from ..runs.schema import Measurement
 from . import meters
 from .findings import Finding
+from .holding import OTHERS, explained, largest
 from .meters import Reading
 from .metric import BYTES, Budget, Gauge, Sides, Source
 from .reasons import Cause, Reason
@@ -57,7 +58,7 @@ class Memory(Gauge):
             return self._unmetered(new)
         listed = ", ".join(f"{format_bytes(size)} {name}" for name, size in parts.items())
         reason = Reason(Cause.OVER_BUDGET, self.figure, budget, place=listed * (len(parts) > 1))
-        holders = meters.largest(new.holders + new.retainers)
+        holders = largest(new.holders + new.retainers)
         return self.finding(new, "regressed", reason, new=sum(parts.values()), grown=holders)
 
     def compare(self, old: Measurement, new: Measurement, sides: Sides) -> Finding:
@@ -72,10 +73,10 @@ class Memory(Gauge):
             if leaks:
                 reason = Reason(Cause.LEAKED, worst.name, new.leaked_bytes)
                 found = dataclasses.replace(found, reason=reason)
-            return dataclasses.replace(found, grown=meters.grown_holders(old, new))
+            return _with_lines(found, old, new, worst is exact, worst is traced)
         if (saved := meters.saved_reading(old, new)).growth > self.limit_of(new) * exact.before:
             found = self._about(new, "regressed", saved, exact.before)
-            return dataclasses.replace(found, grown=meters.grown_holders(old, new, saved=True))
+            return explained(found, old.savers, new.savers)
         is_less = exact.growth + max(0, traced.growth) < -self.limit_of(new) * exact.before
         verdict: Change = "improved" if is_less else "unchanged"
         return self._unmetered(new) or self._about(new, verdict, exact, exact.before)
@@ -140,6 +141,21 @@ class Memory(Gauge):
         if old.status == "ok" or old.peak_bytes is not None:
             return self.finding(new, "regressed", Reason(Cause.OUT_OF_MEMORY, new.reason))
         return self.compare_with_failed(old, new, sides)
+
+
+def _with_lines(
+    finding: Finding, old: Measurement, new: Measurement, is_exact: bool, is_traced: bool
+) -> Finding:
+    """Those that its meter sees: torch's, numpy's and Python's, or else the whole process's."""
+
+    def seen(side: Measurement) -> list[Holder]:
+        held = side.holders + side.retainers * (old.retained_bytes is not None)
+        if is_traced:
+            return [each for each in held if each.operator in ("numpy array", "Python objects")]
+        return list(held) if is_exact or new.device.is_cpu else []
+
+    rest = OTHERS if is_exact else "outside torch's allocator"
+    return explained(finding, seen(old), seen(new), rest, new.leaked_bytes > old.leaked_bytes)
 
 
 MEMORY = Memory()

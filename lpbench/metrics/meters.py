@@ -1,16 +1,13 @@
 """A measurement's memory figures, read together. docs/memory.md explains each meter."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..runs.comparability import fingerprint
-from ..runs.parts import NATIVE_FLOOR_BYTES, TRACED_FLOOR_BYTES, Holder
+from ..runs.parts import NATIVE_FLOOR_BYTES, TRACED_FLOOR_BYTES
 from ..runs.schema import Measurement
 from .metric import Sides
 
 COARSE_FLOOR_BYTES = 64 * 2**20  # libraries' own scratch differs between kinds of machine
-MOST_HOLDERS = 4
 NATIVE = "in native code"
 
 
@@ -90,33 +87,6 @@ def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Readin
     if "peak_spread_bytes" in old.details and "peak_spread_bytes" in new.details:
         noise += peak_of(old) + (old.peak_traced_bytes or 0)
     return Reading("resident peak", before, after, noise)
-
-
-def grown_holders(old: Measurement, new: Measurement, saved: bool = False) -> tuple[Holder, ...]:
-    before, after = (x.savers if saved else x.holders + x.retainers for x in (old, new))
-    least = (peak_of(new) + (new.retained_bytes or 0)) // 200
-    return grown_over(before, after, least, new.leaked_bytes > old.leaked_bytes)
-
-
-def grown_over(
-    old: Iterable[Holder], new: Iterable[Holder], least_bytes: int, leaks: bool = False
-) -> tuple[Holder, ...]:
-    """Holders are matched by their code, because an edit moves every line number below it."""
-    spare: Counter[tuple[str, str]] = Counter()
-    for holder in old:
-        spare[holder.label, holder.code] += holder.size_bytes
-    grown = []
-    for holder in new:
-        matched = min(holder.size_bytes, spare[holder.label, holder.code])
-        spare[holder.label, holder.code] -= matched
-        is_leak = holder.kept and leaks  # however little so far
-        if holder.size_bytes - matched > (0 if is_leak else least_bytes):
-            grown.append(replace(holder, size_bytes=holder.size_bytes - matched))
-    return largest(grown)
-
-
-def largest(holders: Iterable[Holder]) -> tuple[Holder, ...]:
-    return tuple(sorted(holders, key=lambda holder: -holder.size_bytes)[:MOST_HOLDERS])
 
 
 def _kept(old: Measurement, new: Measurement) -> tuple[int, int]:

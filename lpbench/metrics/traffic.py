@@ -1,12 +1,10 @@
 """The bytes that a rank of a sharded head exchanges. docs/sharding.md says how they are counted."""
 
-import dataclasses
-
 from ..basics.units import counted
 from ..runs.parts import Subject
 from ..runs.schema import Measurement
 from .findings import Finding
-from .meters import grown_over
+from .holding import explained
 from .metric import BYTES, Gauge, Sides, Source
 from .predicted_time import unseen_change
 from .reasons import Cause, Reason
@@ -38,8 +36,7 @@ class Traffic(Gauge):
             if doubt := unseen_change(old, new, False, "custom operator"):
                 return self.finding(new, "inconclusive", Reason(Cause.UNMODELLED, doubt))
             return found
-        least = (self.value(new) or 0) // 200
-        return dataclasses.replace(found, grown=grown_over(old.exchanges, new.exchanges, least))
+        return explained(found, old.exchanges, new.exchanges)
 
 
 TRAFFIC = Traffic()

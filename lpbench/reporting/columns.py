@@ -1,55 +1,58 @@
 """The figures in a table of measurements, for every format that has one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..metrics import GAUGES
-from ..metrics.latency import LATENCY
 from ..metrics.metric import Gauge
 from . import wording
-from .report import Report, Row
+from .report import Report
+from .rows import Row
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
-    short_title: str
     text: Callable[[Row], str]
     value: Callable[[Row], float | None]  # to sort by
 
 
 def figure_columns(report: Report, with_before: bool = False) -> list[Column]:
-    """Those that have something in them."""
+    """Each figure, and what the change did to it."""
+    return _filled(report, (x for gauge in GAUGES.values() for x in _of(gauge, with_before)))
+
+
+def between_variants(report: Report) -> list[Column]:
+    """These say nothing about the change, so they come after those that do."""
+    references = {row.reference for row in report.rows} - {""}
+
+    def speedup(row: Row) -> str:
+        over = f" over {row.reference}" * bool(row.reference and len(references) > 1)
+        return wording.times(row.speedup) + over
+
+    title = "Speed-up" + f" over {min(references, default='')}" * (len(references) == 1)
+    floor = Column(
+        "Times the floor", lambda r: wording.times(r.floor_multiple), lambda r: r.floor_multiple
+    )
+    return _filled(report, (Column(title, speedup, lambda row: row.speedup), floor))
+
+
+def _filled(report: Report, columns: Iterable[Column]) -> list[Column]:
     rows = report.rows
-    columns = (each for gauge in GAUGES.values() for each in _columns(gauge, with_before))
     return [column for column in columns if any(map(column.text, rows))]
 
 
-def _columns(gauge: Gauge, with_before: bool) -> Iterator[Column]:
+def _of(gauge: Gauge, with_before: bool) -> Iterator[Column]:
     title = gauge.figure.capitalize()
     if with_before:
         yield Column(
             f"{title} before",
-            "before",
             lambda row: wording.figure(gauge, row.old),
             lambda row: gauge.value(row.old) if row.old else None,
         )
-    yield Column(
-        title,
-        gauge.figure,
-        lambda row: wording.figure(gauge, row.new),
-        lambda row: gauge.value(row.new),
-    )
+    yield Column(title, lambda row: wording.figure_of(row, gauge), lambda row: row.value(gauge))
     yield Column(
         f"{title} change",
-        "vs base",
-        lambda row: wording.change(row, gauge.name),
+        lambda row: wording.change_of(row, gauge),
         lambda row: row.findings[gauge.name].ratio if gauge.name in row.findings else None,
     )
-    if gauge is LATENCY:
-        yield _multiple("Speed-up", "speed-up", lambda row: row.speedup)
-        yield _multiple("Times the floor", "floor", lambda row: row.floor_multiple)
-
-
-def _multiple(title: str, short_title: str, value: Callable[[Row], float | None]) -> Column:
-    return Column(title, short_title, lambda row: wording.times(value(row)), value)

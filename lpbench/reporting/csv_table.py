@@ -7,11 +7,14 @@ from ..metrics import GAUGES
 from ..runs.frames import COLUMNS, tidy_rows
 from .report import Report
 
+_LATENCY = ("old", "new", "low", "high")  # from the estimator that gives its ratio
+
 
 def render(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     extra = [f"{metric}_{part}" for metric in GAUGES for part in ("verdict", "ratio")]
+    extra += [f"latency_{part}" for part in _LATENCY]
     writer.writerow([*COLUMNS, *extra])
     findings = {row.new.key: row.findings for row in report.rows}
     runs = report.history or [run for run in (report.base, report.run) if run]
@@ -21,6 +24,7 @@ def render(report: Report) -> str:
                 findings[measurement.key].get(m) if run is report.run else None for m in GAUGES
             ]
             judged = [part for f in found for part in ((f.verdict, f.ratio) if f else ("", ""))]
+            judged += [getattr(found[0], part, "") for part in _LATENCY]
             writer.writerow(map(_as_text, (*values, *judged)))
     return text.getvalue()
 

@@ -116,9 +116,7 @@ def _measured(finding: Finding) -> str:
 
 def _timed(finding: Finding) -> str:
     ratio, low, high = finding.ratio, finding.low, finding.high
-    # That ratio need not be the medians'.
-    paired = " in pairs" * (finding.reason.cause is not Cause.TIMED)
-    remarks = [] if ratio is None else [format_change(ratio) + paired]
+    remarks = [] if ratio is None else [format_change(ratio)]
     if low is not None and high is not None:
         remarks.append(f"interval {format_change(low)} to {format_change(high)}")
     said = _before_and_after(finding, remarks)

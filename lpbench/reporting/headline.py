@@ -1,4 +1,4 @@
-"""The rest of the verdict line: what was judged, metric by metric."""
+"""The rest of the verdict line: what was judged, metric by metric, and on what."""
 
 from collections import Counter
 
@@ -8,6 +8,7 @@ from ..metrics.findings import DECIDED, Finding
 from ..metrics.metric import Metric, Source
 from ..metrics.output import OUTPUT
 from ..metrics.reasons import Cause
+from ..runs.comparability import machine_name
 from ..runs.parts import Key
 from .explaining import doubt
 from .report import Report
@@ -30,6 +31,22 @@ _OTHER = {"cpu": "CPU", "isa": "CPU", "gpus": "card", "card": "card", "torch": "
 def tally(report: Report) -> str:
     summary = _against_base(report) if report.base else _alone(report)
     return f"{doubt(report.verdict)}. {summary}" if report.verdict.reason else summary
+
+
+def sides(report: Report) -> str:
+    """Which code the figures are of, and whether they were measured or predicted."""
+    run, base = report.run, report.base
+    code = (run.commit[:10] or "The working tree") + " with uncommitted changes" * run.dirty
+    code += f" against {base.commit[:10] or 'a stored run'}" if base else ""
+    predicted = [each for each in run.measurements if each.predicted]
+    cards = ", ".join(sorted({str(each.details.get("card", "a GPU")) for each in predicted}))
+    if report.is_predicted:
+        return (
+            f"{code}. Predicted for {cards} by a model: no GPU ran it, and no output was checked."
+        )
+    when = (" side by side" if run.is_paired_with(base) else " at different times") if base else ""
+    rest = f" The figures of cuda-predicted are predicted, for {cards}." * bool(predicted)
+    return f"{code}, measured{when} on {machine_name(run.environment)}.{rest}"
 
 
 def _alone(report: Report) -> str:

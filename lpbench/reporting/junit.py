@@ -12,7 +12,7 @@ from .wording import printable
 
 
 def render(report: Report) -> str:
-    suite = ET.Element("testsuite", name=printable(f"lpbench {report.run.suite}"))
+    suite = ET.Element("testsuite", name=printable(f"lpbench {report.name}"))
     measurements = report.run.by_key()
     findings: defaultdict[Key, list[Finding]] = defaultdict(list)
     for finding in report.verdict.findings:

@@ -1,88 +1,161 @@
-"""A summary for a pull request."""
+"""A summary for a pull request. What does not fit on one screen is folded."""
 
 import html
 import re
 
-from ..metrics.findings import Finding
-from ..runs.comparability import machine_name
-from . import wording
-from .columns import figure_columns
-from .headline import tally
-from .report import Report, Row
+from . import ranking, wording
+from .columns import Column, between_variants, figure_columns
+from .finding_rows import NUMBERS, table_of
+from .grouping import Group
+from .headline import sides, tally
+from .report import Report
+from .rows import Row
 
 COMMENT_BYTES = 65_000  # GitHub takes 65,536 characters in a comment ...
 STEP_SUMMARY_BYTES = 1_000_000  # ... and 1 MiB in a step's summary
+MOST_ROWS = 6  # of one finding, outside the fold
+SCREEN_LINES = 20  # that findings may take, which leaves room for the rest at 900 pixels
+MOST_NOTES = 20
 _ICONS = {"pass": "✅", "fail": "❌", "unknown": "⚠️"}
 _MOST_CELL = 600
+_LEGEND = (
+    "**Change** is after over before, and less is better. A **?** marks one that is inconclusive. "
+    "A timed change has an **interval**, and fails when all of that is past the **limit**. "
+    "Lines with **+** take more than before, and lines with **-** hold less."
+)
 
 
 def escape(text: object) -> str:
     """Underscores inside a word are safe, and are left so that names can be searched for."""
     shown = html.escape(wording.printable(text).replace(" -> ", " → ")[:_MOST_CELL], quote=False)
-    special = r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=[\w/])(?!\d)|(?<=www)\."
+    special = r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=[\w/])(?!\d)|(?<=www)\.|^[+-](?= )"
     return re.sub(special, r"\\\g<0>", shown).replace("@", "@<!-- -->")
 
 
 def render(report: Report, everything: bool = False, most_bytes: int | None = None) -> str:
     """Only what changed, unless `everything`. Lines past `most_bytes` are counted and left out."""
-    run, verdict = report.run, report.verdict
-    sides = [f"{escape(run.commit[:10] or 'the working tree')}{' with changes' * run.dirty}"]
-    sides += [escape(report.base.commit[:10] or "a stored run")] if report.base else []
+    verdict = report.verdict.verdict
     lines = [
-        f"### {_ICONS[verdict.verdict]} lpbench {escape(run.suite)}: "
-        f"{wording.HEADLINES[verdict.verdict]}",
+        f"### {_ICONS[verdict]} lpbench {escape(report.name)}: {wording.HEADLINES[verdict]}",
         "",
-        f"{escape(tally(report))}.",
-        "",
-        f"Code: {' against '.join(sides)}. Machine: {escape(machine_name(run.environment))}.",
+        f"{escape(tally(report))}.<br>{escape(sides(report))}",
     ]
-    if notes := [*verdict.notes, *wording.left_out(verdict)]:
-        lines += ["", *(f"- Note: {escape(note)}" for note in notes[:20])]
-        lines += [f"- ... and {len(notes) - 20} more notes"] if len(notes) > 20 else []
-    lines += _findings(report.changes)
-    if report.drift and report.pinned:
-        lines += ["", f"Drift since {escape(report.pinned.commit[:10] or 'the pinned run')}:"]
-        lines += _findings(report.drift.failures) or ["none was found past the limit."]
-    if report.undecided:
-        opened, count = " open" * bool(report.unsettled), len(report.undecided)
-        title = f"<details{opened}><summary>{count:,} inconclusive</summary>"
-        lines += ["", title, *_findings(report.undecided), "", "</details>"]
-    if everything or not report.base:
-        lines += _everything(report)
+    urgent = [each for each in report.changes if each.first.fails]
+    urgent += [each for each in report.undecided if each.first in report.unsettled]
+    others = [each for each in report.changes if not each.first.fails]
+    shown, folded = _screenful(urgent or others)
+    lines += shown + _drift(report)
+    if report.changes or report.undecided or report.drifted or (everything and report.base):
+        lines += ["", f"<sub>{_LEGEND}</sub>"]
+    lines += _notes(report)
+    lines += _folded("The rest of these findings", _whole(folded))
+    lines += _folded("Improved or waived", _whole(others) if urgent else [])
+    tolerated = [each for each in report.undecided if each.first not in report.unsettled]
+    count = sum(len(each.findings) for each in tolerated)
+    lines += _folded(f"{count:,} inconclusive, and let through", _whole(tolerated))
+    if everything:
+        lines += ["", "#### Before and after", *_measurements(report)] if report.base else []
+        lines += _between_variants(report, with_table=bool(report.base))
+        lines += [] if report.base else _measurements(report)
+    elif not report.base:
+        lines += _between_variants(report, with_table=False)
+        lines += _folded("Every measurement", _measurements(report))
     return _fit(lines, most_bytes or (None if everything else COMMENT_BYTES))
 
 
-def _findings(findings: list[Finding]) -> list[str]:
-    def line(finding: Finding) -> str:
-        word = f"**{wording.label(finding)}**" if finding.fails else wording.label(finding)
-        details = [
-            wording.explanation(finding),
-            *(f"+ {line}" for line in wording.causes(finding)),
-        ]
-        where = map(escape, (finding.variant, f"{finding.case_id} on {finding.device}"))
-        return line_of([f"{word} {finding.metric}", *where, "<br>".join(map(escape, details))])
+def _screenful(groups: list[Group]) -> tuple[list[str], list[Group]]:
+    """The lines of those that fit, and those of which something is left for the fold."""
+    lines, left, room = [], [], SCREEN_LINES
+    for index, group in enumerate(groups):
+        rows = 1 if group.is_one_edit else len(group.findings)
+        room -= 3 + min(rows, MOST_ROWS) + len(wording.causes(group.first))
+        if index and room < 0:
+            more = f"... and {len(groups) - index:,} more, folded below."
+            return [*lines, "", more], left + groups[index:]
+        lines += _group(group, MOST_ROWS)
+        left += [group] * (rows > MOST_ROWS)
+    return lines, left
 
-    return table(["Finding", "Variant", "Case", "Details"], [line(each) for each in findings])
+
+def _whole(groups: list[Group]) -> list[str]:
+    return [line for group in groups for line in _group(group)]
 
 
-def _everything(report: Report) -> list[str]:
-    figures = figure_columns(report, with_before=True)
+def _group(group: Group, most_rows: int | None = None) -> list[str]:
+    found, first = table_of(group), group.first
+    rows = [line_of(list(map(escape, cells))) for _, cells in found.rows[:most_rows]]
+    title = f"**{wording.label(first).capitalize()} {wording.metric_name(first)}**"
+    title += f" of {escape(wording.subjects(group))}"
+    title += f", of which these are the worst {len(rows)}" * (len(rows) < len(found.rows))
+    title += f". Waived: {escape(first.waived)}" * bool(first.waived)
+    causes = "<br>".join(map(escape, wording.group_causes(group)))
+    return ["", title, *table(found.titles, rows, NUMBERS), *["", f"> {causes}"] * bool(causes)]
 
-    def cells(row: Row) -> list[str]:
+
+def _drift(report: Report) -> list[str]:
+    if not report.drift or not report.pinned:
+        return []
+    lines = ["", f"#### Drift since {escape(report.pinned.commit[:10] or 'the pinned run')}"]
+    shown, folded = _screenful(report.drifted)
+    lines += shown or ["", f"{escape(wording.no_drift(report.drift))}."]
+    return lines + _folded("The rest of the drift", _whole(folded))
+
+
+def _notes(report: Report) -> list[str]:
+    notes = [*report.verdict.notes, *wording.left_out(report.verdict)]
+    lines = [f"- Note: {escape(note)}" for note in notes[:MOST_NOTES]]
+    lines += [f"- ... and {len(notes) - MOST_NOTES} more notes"] * (len(notes) > MOST_NOTES)
+    return ["", *lines[:2]] * bool(lines) + _folded(
+        "More notes", ["", *lines[2:]] * bool(lines[2:])
+    )
+
+
+def _measurements(report: Report) -> list[str]:
+    columns = figure_columns(report, with_before=True)
+    columns += [] if report.base else between_variants(report)
+    words = [("Result", lambda row: row.mark), ("Output", lambda row: wording.outcome(row.new))]
+    texts = [Column(title, text, lambda _: None) for title, text in words]
+    return _table_of_rows(report.rows, columns, texts[: 1 + wording.has_outputs(report.run)])
+
+
+def _between_variants(report: Report, with_table: bool) -> list[str]:
+    lines = [f"- **{x.title}**: {escape(_standing(x))}" for x in ranking.rankings(report)]
+    columns = between_variants(report)
+    if not lines and not columns:
+        return []
+    rows = [row for row in report.rows if any(column.text(row) for column in columns)]
+    legend = "This compares variants that do the same work, in the new code alone."
+    listed = _table_of_rows(rows, columns, []) if with_table else []
+    return ["", "#### Between variants", "", *lines, "", f"<sub>{legend}</sub>", *listed]
+
+
+def _standing(found: ranking.Ranking) -> str:
+    wins = "; ".join(
+        f"{name} {wording.wins(*rest, len(found.cases))}" for name, *rest in found.wins
+    )
+    winners = found.largest.winners
+    named = ", tied with ".join(
+        f"{x.new.variant} {wording.figure_of(x, found.gauge)}" for x in winners
+    )
+    return f"{wins}. In the largest, {winners[0].new.case_id}: {named}."
+
+
+def _table_of_rows(rows: list[Row], figures: list[Column], texts: list[Column]) -> list[str]:
+    def line(row: Row) -> str:
         names = f"{row.new.case_id} on {row.new.device}", row.new.variant
-        return [
-            *names,
-            *(column.text(row) for column in figures),
-            row.mark,
-            wording.outcome(row.new),
-        ]
+        return line_of(list(map(escape, (*names, *(x.text(row) for x in figures + texts)))))
 
-    titles = ["Case", "Variant", *(column.title for column in figures), "Result", "Output"]
-    return table(titles, [line_of(list(map(escape, cells(row)))) for row in report.rows])
+    titles = [escape(each.title) for each in figures + texts]
+    return table(["Case", "Variant", *titles], list(map(line, rows)), tuple(titles[: len(figures)]))
 
 
-def table(headers: list[str], lines: list[str]) -> list[str]:
-    return ["", line_of(headers), line_of(["---"] * len(headers)), *lines] if lines else []
+def _folded(title: str, lines: list[str]) -> list[str]:
+    return ["", f"<details><summary>{title}</summary>", *lines, "", "</details>"] if lines else []
+
+
+def table(headers: list[str], lines: list[str], numbers: tuple[str, ...] = ()) -> list[str]:
+    rule = ["--:" if header in numbers else "---" for header in headers]
+    return ["", line_of(headers), line_of(rule), *lines] if lines else []
 
 
 def line_of(cells: list[str]) -> str:
@@ -90,11 +163,12 @@ def line_of(cells: list[str]) -> str:
 
 
 def _fit(lines: list[str], most_bytes: int | None) -> str:
-    size = 200  # room for the closing line
+    size, is_folded = 200, False  # room for the closing lines
     for index, line in enumerate(lines if most_bytes else ()):
         size += len(line.encode()) + 1
         if most_bytes and size > most_bytes:
             rest = f"{len(lines) - index:,} more lines did not fit; the HTML report has them all."
-            lines = [*lines[:index], "", rest]
+            lines = [*lines[:index], *["", "</details>"] * is_folded, "", rest]
             break
+        is_folded = line.startswith("<details>") or (is_folded and line != "</details>")
     return "\n".join(lines) + "\n"

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from ..basics.units import counted
 from . import wording
-from .columns import figure_columns
+from .columns import between_variants, figure_columns
+from .grouping import Group
 from .headline import tally
 from .report import Report
 from .wording import printable
 
 MOST_FINDINGS = 20  # of the changes that do not fail; every failure is shown
 MOST_UNDECIDED = 5
+MOST_ROWS = 6  # of one finding that does not fail
 
 
 def columns(rows: Sequence[Sequence[object]], align: str) -> list[str]:
@@ -28,8 +30,8 @@ def columns(rows: Sequence[Sequence[object]], align: str) -> list[str]:
 def table(report: Report) -> str:
     if not report.rows:
         return ""
-    figures = figure_columns(report)
-    titles = ["variant", *(column.short_title for column in figures), "output"]
+    figures = figure_columns(report) + between_variants(report)
+    titles = ["variant", *(x.title[0].lower() + x.title[1:] for x in figures), "output"]
     rows = [
         [row.new.variant, *(column.text(row) for column in figures), _cut(wording.outcome(row.new))]
         for row in report.rows
@@ -47,28 +49,35 @@ def _cut(text: str) -> str:
 
 def verdict(report: Report) -> str:
     """What changed, worst first, then the notes, and last the verdict line."""
-    failures = [each for each in report.changes if each.fails]
-    shown = (
-        report.changes[: len(failures) + MOST_FINDINGS]
-        + report.undecided[: MOST_UNDECIDED + min(len(report.verdict.unsettled), MOST_FINDINGS)]
+    failures = [each for each in report.changes if each.first.fails]
+    blocking = sum(each.first in report.unsettled for each in report.undecided)
+    changes, undecided = (
+        len(failures) + MOST_FINDINGS,
+        MOST_UNDECIDED + min(blocking, MOST_FINDINGS),
     )
-    lines = []
-    for finding in shown:
-        word = (
-            wording.label(finding).upper()
-            if finding.fails or finding in report.unsettled
-            else wording.label(finding)
-        )
-        lines += [f"{word} {finding.metric}: {finding.name}", f"    {wording.explanation(finding)}"]
-        if others := report.repeats(finding):
-            lines[-1] += f" (and in {counted(others, 'other measurement')})"
-        lines += [f"    + {line}" for line in wording.causes(finding)]
-    if hidden := len(report.changes) + len(report.undecided) - len(shown):
+    shown = report.changes[:changes] + report.undecided[:undecided]
+    lines = [line for each in shown for line in _group(each, each.first in report.unsettled)]
+    left = report.changes[changes:] + report.undecided[undecided:]
+    if hidden := sum(len(each.findings) for each in left):
         lines.append(f"... and {hidden} more that do not fail; --json lists them all")
     lines += [
         f"note: {note}" for note in (*report.verdict.notes, *wording.left_out(report.verdict))
     ]
     if failures and report.run.command:
-        lines.append(f"reproduce: {wording.reproduce(report.run, failures[0])}")
+        lines.append(f"reproduce: {wording.reproduce(report.run, failures[0].first)}")
     lines.append(f"{wording.HEADLINES[report.verdict.verdict]}: {tally(report)}")
     return "\n".join(map(printable, lines)) + "\n"
+
+
+def _group(group: Group, is_unsettled: bool) -> list[str]:
+    first, others = group.first, len(group.findings) - 1
+    word = wording.label(first).upper() if first.fails or is_unsettled else wording.label(first)
+    if others and not group.is_one_edit:
+        title, shown = wording.subjects(group), group.findings[: None if first.fails else MOST_ROWS]
+        rows = [f"{each.name}: {wording.explanation(each)}" for each in shown]
+        rows += [f"... and {others + 1 - len(shown)} more"] * (len(shown) <= others)
+    else:
+        title, repeats = first.name, f" (and in {counted(others, 'other measurement')})"
+        rows = [wording.explanation(first) + repeats * bool(others)]
+    body = (*rows, *wording.group_causes(group))
+    return [f"{word} {first.metric}: {title}", *(f"    {line}" for line in body)]

@@ -5,15 +5,18 @@ from collections import Counter
 
 from ..basics.units import counted, format_bytes, format_change, format_seconds
 from ..gating.verdict import Verdict
+from ..metrics import GAUGES
 from ..metrics.accuracy import ACCURACY
 from ..metrics.coverage import COVERAGE
 from ..metrics.findings import Finding
 from ..metrics.metric import Gauge, Source
 from ..metrics.output import OUTPUT
+from ..metrics.reasons import Cause
 from ..runs.parts import Holder, Spent, Work
 from ..runs.schema import Measurement, Run
-from .explaining import message
-from .report import Row
+from .explaining import doubt, message
+from .grouping import Group
+from .rows import Row
 
 HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
 
@@ -55,8 +58,33 @@ def work_line(work: Work | None) -> str:
 
 
 def causes(finding: Finding) -> list[str]:
-    """The lines of code that took the extra memory or time."""
-    return [*map(holder_line, finding.grown), *map(spent_line, finding.slower)]
+    """The lines of code that took the extra memory or time, and those that hold less."""
+    more = (*map(holder_line, finding.grown), *map(spent_line, finding.slower))
+    return [*(f"+ {line}" for line in more), *(f"- {holder_line(x)}" for x in finding.freed)]
+
+
+def group_causes(group: Group) -> list[str]:
+    lines = causes(group.first)
+    return ["In the first of these:", *lines] if lines and group.findings[1:] else lines
+
+
+def metric_name(finding: Finding) -> str:
+    return "predicted " * (finding.predicted and finding.metric in GAUGES) + finding.metric
+
+
+def subjects(group: Group) -> str:
+    """Such as "mine, in 6 cases"."""
+    names, cases = group.variants, {(x.case_id, x.device) for x in group.findings}
+    named = ", ".join(names) if len(names) <= 3 else counted(len(names), "variant")
+    return f"{named}, in {counted(len(cases), 'case')}"
+
+
+def wins(count: int, ties: int, cases: int) -> str:
+    return f"in {count:,} of {counted(cases, 'case')}" + f" ({ties:,} tied)" * bool(ties)
+
+
+def no_drift(drift: Verdict) -> str:
+    return doubt(drift) or "No drift past the limit was found"
 
 
 def left_out(verdict: Verdict) -> list[str]:
@@ -87,10 +115,10 @@ def reproduce(run: Run, finding: Finding) -> str:
     )
 
 
-def figure(gauge: Gauge, measurement: Measurement | None) -> str:
+def figure(gauge: Gauge, measurement: Measurement | None, value: float | None = None) -> str:
     if measurement is None:
         return ""
-    if (value := gauge.value(measurement)) is None:
+    if (value := value or gauge.value(measurement)) is None:
         return "out of memory" * (measurement.status == "oom" and gauge.source is Source.METER)
     remarks = ", ".join(
         filter(None, ("predicted" * measurement.predicted, gauge.remark(measurement)))
@@ -98,17 +126,44 @@ def figure(gauge: Gauge, measurement: Measurement | None) -> str:
     return gauge.unit.show(value) + f" ({remarks})" * bool(remarks)
 
 
+def figure_of(row: Row, gauge: Gauge) -> str:
+    return figure(gauge, row.new, row.value(gauge))
+
+
 def times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}x"
 
 
-def change(row: Row, metric: str) -> str:
-    finding = row.findings.get(metric)
-    if finding is None or finding.ratio is None:
+def change(finding: Finding) -> str:
+    """From its own `old` and `new`, so that it agrees with them wherever they are shown."""
+    old, new = finding.old, finding.new
+    if finding.ratio is None or old is None or new is None:
         return ""
-    if finding.ratio == 1 and finding.old != finding.new and finding.metric == ACCURACY.name:
+    if finding.ratio == 1 and old != new and finding.metric == ACCURACY.name:
         return "rounding"
-    return format_change(finding.ratio) + ("?" if finding.verdict == "inconclusive" else "")
+    grown = f"+{GAUGES[finding.metric].unit.show(new)}" if new else format_change(1)
+    return (format_change(new / old) if old else grown) + "?" * (finding.verdict == "inconclusive")
+
+
+def is_about(finding: Finding, gauge: Gauge) -> bool:
+    """Whether it compares the gauge's own figure, and not a lesser meter's or a gradient's."""
+    name = finding.reason.text.removeprefix("predicted ").removeprefix("mean ")
+    return not name or name.startswith(gauge.figure)
+
+
+def change_of(row: Row, gauge: Gauge) -> str:
+    """It names what changed, where that is not the figure beside it."""
+    finding = row.findings.get(gauge.name)
+    if finding is None or not (shown := change(finding)):
+        return ""
+    figures = gauge.value(row.old) if row.old else None, row.value(gauge)
+    is_same = (finding.old, finding.new) == figures or finding.reason.cause is not Cause.MEASURED
+    return shown if is_same else f"{shown} ({finding.reason.text})"
+
+
+def has_outputs(run: Run) -> bool:
+    """Whether a column of outcomes would say anything. No prediction's output is checked."""
+    return any(each.status != "ok" or not each.predicted for each in run.measurements)
 
 
 def outcome(measurement: Measurement) -> str:

@@ -145,6 +145,7 @@ class Run:
     started: str = ""
     commit: str = ""
     commit_time: str = ""
+    commit_subject: str = ""
     dirty: bool = False
     sources: dict[str, str] = field(default_factory=dict)  # path to digest, of the code that ran
     data: dict[str, str] = field(default_factory=dict)  # the same, of what else it may depend on

@@ -114,7 +114,7 @@ def test_a_value_that_the_user_set_wins_with_a_warning():
 def test_the_floor_and_rows_below_it():
     stopped = QWEN(rows=5000, devices={"cuda:0": 4 * MIB})
     assert (stopped.options["chunk_rows"], stopped.fits) == (16, False)
-    assert "floor of 16 rows" in stopped.notes[-1]
+    assert "minimum of 16 rows" in stopped.notes[-1]
     assert QWEN(rows=5, devices={"cuda:0": GIB}).options["chunk_rows"] == 5
     assert "outputs alone" in QWEN(rows=5000, k="all", memory="1GiB").notes[-1]
 

@@ -1,5 +1,7 @@
 """Made-up reports."""
 
+import pytest
+
 from lpbench.basics.devices import PREDICTED
 from lpbench.gating.judging import judge
 from lpbench.reporting.report import Report
@@ -15,6 +17,14 @@ HOSTILE = [
     "_under",
     "\x1b[31m`*",
 ]
+
+
+def write_site(report, folder):
+    for module in ("pandas", "matplotlib", "jinja2"):
+        pytest.importorskip(module)
+    from lpbench.reporting.html.site import write_site
+
+    return write_site(report, folder)
 
 
 def sweep(names, growth=1.0):
@@ -51,3 +61,28 @@ def hostile_report():
         sweep(HOSTILE), sweep(HOSTILE, 1.5) + extra, suite=HOSTILE[0], notes=tuple(HOSTILE)
     )
     return Report(report.run, report.base, report.verdict, [report.base, report.run])
+
+
+def through_one_line(cases, variant="mine", code="y = x.float()"):
+    """Both sides of a change that holds one more tensor at the peak, and one fewer."""
+    kept, gone = Holder("mm", 95 * MIB, "a.py:3", "x = h @ w"), Holder("empty", 5 * MIB, "a.py:2")
+    old, new = [], []
+    for rows in range(10, 10 + cases):
+        case, added = f"vocab500-hidden16-rows{rows}-k3-float32", rows * MIB
+        old.append(measured(variant, case, holders=(kept, gone)))
+        holders = kept, Holder("_to_copy", added, "a.py:4", code)
+        new.append(measured(variant, case, peak=95 * MIB + added, holders=holders))
+    return old, new
+
+
+def grid(names=("naive", "chunked", "fused"), **fields):
+    return [
+        measured(
+            name, f"vocab{vocab}-hidden16-rows8-k{k}-{dtype}", 30 / place, vocab * place, **own
+        )
+        for vocab in (32000, 151936)
+        for k in (20, 20000, "all")
+        for dtype in ("float16", "bfloat16")
+        for own in [{"vocab": vocab, "k": -1 if k == "all" else k, "dtype": dtype} | fields]
+        for place, name in enumerate(names, 1)
+    ]

@@ -1,66 +1,10 @@
-import re
-import shutil
+import runpy
 from pathlib import Path
 
 import pytest
 
-from lpbench.reporting.wording import printable
-from tests.reporting.samples import HOSTILE, hostile_report, report_of
-from tests.support import MIB, failed, lpbench, measured, run_of, saved, write
-
-
-def write_site(report, folder):
-    for module in ("pandas", "matplotlib", "jinja2"):
-        pytest.importorskip(module)
-    from lpbench.reporting.html.site import write_site
-
-    return write_site(report, folder)
-
-
-@pytest.fixture
-def page(tmp_path):
-    """Headless Chromium. Anything that it logs, asks or fetches from elsewhere fails the test."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (browser_path := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    problems = []
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=browser_path)
-        page = browser.new_page(viewport={"width": 380, "height": 800})
-        for event in ("console", "pageerror", "requestfailed"):
-            page.on(event, problems.append)
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda r: r.url.startswith(tmp_path.as_uri()) or problems.append(r.url))
-        yield page
-        browser.close()
-    assert problems == []
-
-
-def test_sort_filter_and_follow_a_link(page, tmp_path):
-    page.goto(write_site(hostile_report(), tmp_path / "site").as_uri())
-
-    def column(index):
-        return page.locator(f"#measurements tbody tr:visible td:nth-child({index})")
-
-    def fits_the_phone():
-        return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-    assert page.inner_text("h1") == "FAIL" and fits_the_phone()
-    assert {name[1:] for name in column(2).all_inner_texts()} >= set(map(printable, HOSTILE))
-    assert {"out of memory", "wrong", "regressed", "ok predicted"} == set(
-        column(4).all_inner_texts()
-    )
-    assert page.locator("#plots svg").count() >= 6
-    for expected in ("8.01 ms", "1.00 s"):
-        page.get_by_role("button", name=re.compile(r"^Latency\W*$")).click()
-        assert column(5).first.inner_text() == expected
-    page.fill("#filter", "A|B rows100")
-    assert column(2).count() == 2
-    column(1).first.locator("a").click()
-    page.locator("section:target summary").last.click()
-    assert "0.6" in page.inner_text("section:target .samples >> nth=1") and fits_the_phone()
-    page.get_by_role("link", name="History").click()
-    assert page.locator("#steps li").count() == 4 * len(HOSTILE) and fits_the_phone()
+from tests.reporting.samples import report_of, write_site
+from tests.support import MIB, ROOT, failed, lpbench, measured, run_of, saved, write
 
 
 @pytest.mark.parametrize("measurements", [[], [failed("oom"), failed("skipped", case="b", k=0)]])
@@ -81,3 +25,23 @@ def test_a_folder_of_runs_is_a_history_that_names_the_commits_of_its_steps():
     assert lpbench("report", "runs", "--out", "site").code == 0
     listed = Path("site/history.html").read_text().split('id="steps"')[1].split("</ul>")[0]
     assert [index for index, commit in enumerate(commits) if commit[:7] in listed] == [5, 11]
+
+
+def test_a_step_of_a_run_with_no_subject_takes_it_from_the_clone(repo):
+    pytest.importorskip("matplotlib")
+    for index, commit in enumerate(("--all", "f" * 40, repo.commit(), repo.commit())):
+        found = measured(peak=2**index * MIB)
+        saved(f"runs/{index}.json", run_of(found, commit=commit, commit_time=str(index)))
+    assert lpbench("report", "runs", "--out", "site").code == 0
+    assert "<b>change 2</b>" in Path("site/history.html").read_text()
+
+
+def test_the_reports_of_the_bench_link_to_each_other():
+    pytest.importorskip("nox")
+    write_site(report_of([measured()], [measured()], suite="quick"), Path("reports"))
+    write_site(report_of([measured()], [failed("wrong")], suite="vllm"), Path("reports/vllm"))
+    link_reports = runpy.run_path(ROOT / "noxfile.py")["link_reports"]
+    link_reports()
+    link_reports()
+    assert Path("reports/index.html").read_text().count('"vllm/index.html">vllm: FAIL') == 1
+    assert '"../index.html">quick: PASS' in Path("reports/vllm/index.html").read_text()

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,7 @@ class Repository:
         return self.git("rev-parse", "--is-shallow-repository") == "true"
 
     def describe(self, commit: str | None = None) -> dict[str, str | bool]:
-        """A run's `commit`, `commit_time` and `dirty`, for `commit` or else the working tree."""
+        """What a run says of its code, for `commit` or else the working tree."""
         dirty = commit is None and self._has_changes()
         try:
             name, stamp = self.git(
@@ -74,7 +75,18 @@ class Repository:
         except InputError:  # nothing is committed yet
             return {"dirty": dirty}
         moment = datetime.datetime.fromtimestamp(int(stamp), datetime.UTC)
-        return {"commit": name, "commit_time": moment.isoformat(), "dirty": dirty}
+        about = {"commit_time": moment.isoformat(), "commit_subject": self.subjects([name])[name]}
+        return {"commit": name, **about, "dirty": dirty}
+
+    def subjects(self, commits: list[str]) -> dict[str, str]:
+        """The first line of each one's message, for those that this clone has."""
+        if not (names := [each for each in commits if re.fullmatch("[0-9a-f]{40,64}", each)]):
+            return {}
+        flags = "--no-walk", "--ignore-missing", "--no-show-signature", "--format=%H %s"
+        lines = (
+            each.encode(errors="replace").decode() for each in self.listed("log", *flags, *names)
+        )
+        return {name: subject for name, _, subject in (each.partition(" ") for each in lines)}
 
     def _has_changes(self) -> bool:
         """Of untracked files only code and suites count, so reports and run files do not."""

@@ -11,14 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ...metrics.metric import Gauge
 
 INK = "#010203"  # replaced by currentColor
+COVERED_PIXELS = 2.5
+MOST_COVERS = 5
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -41,6 +45,7 @@ class Plot:
     svg: Markup
     variants: list[str]  # for the legend
     remark: str = ""
+    anchor: str = ""
 
 
 def draw(paint: Callable[[Axes], None]) -> Markup:
@@ -67,6 +72,23 @@ def label_axis(axes: Axes, name: str, gauge: Gauge, predicted: bool = False) -> 
         getattr(axes, f"set_{name}lim")(0, high * 1.12)
         axis.set_major_locator(MaxNLocator(5))
     axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.0f}" if x >= 100 else f"{x:g}"))
+
+
+def uncover(axes: Axes, lines: list[Line2D]) -> None:
+    """Widen each line and its markers until they show around those drawn over them.
+
+    Call it after the scales are set.
+    """
+    axes.autoscale_view()
+    points = [axes.transData.transform(line.get_xydata()) for line in lines]
+    depths = [0] * len(lines)
+    for below, above in reversed(list(itertools.combinations(range(len(lines)), 2))):
+        gaps = np.linalg.norm(points[below][:, None] - points[above], axis=2)
+        if (gaps < COVERED_PIXELS).any(axis=1).sum() >= min(2, len(gaps)):
+            depths[below] = min(MOST_COVERS, max(depths[below], depths[above] + 1))
+    for line, depth in zip(lines, depths, strict=True):
+        line.set_linewidth(line.get_linewidth() + 2.2 * depth)
+        line.set_markersize(line.get_markersize() + 3 * depth)
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from ...gating.history import Series
 from ...metrics.metric import Gauge
 from ...runs.schema import Run
-from .drawing import INK, Plot, draw, label_axis, spread
+from .drawing import INK, Plot, draw, label_axis, spread, uncover
 from .palette import Look
+from .views import series_anchor
 
 MOST_PLOTS = 96  # each takes about a twentieth of a second; those with steps come first
 _DASHES = (("-", "solid"), ("--", "dashed"), (":", "dotted"), ("-.", "dash-dotted"))
@@ -38,9 +39,8 @@ def history_plots(
         )
         svg = draw(partial(_paint, runs, lines, looks, dashes))
         variants = list(dict.fromkeys(line.subject.variant for line in lines))
-        plots.append(
-            Plot(gauge.figure.capitalize(), f"{case_id} on {device}", svg, variants, remark)
-        )
+        titles = gauge.figure.capitalize(), f"{case_id} on {device}"
+        plots.append(Plot(*titles, svg, variants, remark, series_anchor(lines[0])))
     return plots, len(ranked) - len(plots)
 
 
@@ -51,7 +51,7 @@ def _paint(
     dashes: dict[str, tuple[str, str]],
     axes: Axes,
 ) -> None:
-    gauge = lines[0].gauge
+    gauge, drawn = lines[0].gauge, []
     for line in lines:
         look, values = (
             looks[line.subject.variant],
@@ -61,7 +61,9 @@ def _paint(
             "linestyle": dashes[line.machine][0],
             "markevery": max(1, len(values) // 16),
         }
-        axes.plot(line.runs, values, color=look.colour, marker=look.marker, markersize=4, **style)
+        drawn += axes.plot(
+            line.runs, values, color=look.colour, marker=look.marker, markersize=4, **style
+        )
         if line.steps:
             heights = dict(zip(line.runs, values, strict=True))
             places = [step.run for step in line.steps]
@@ -72,3 +74,4 @@ def _paint(
     axes.set_xlabel("commit, oldest first")
     axes.margins(x=0.07)
     label_axis(axes, "y", gauge, lines[0].subject.predicted)
+    uncover(axes, drawn)

@@ -12,8 +12,9 @@ from ...metrics.latency import LATENCY
 from ...metrics.memory import MEMORY
 from ...metrics.metric import Gauge
 from ...runs.frames import to_frame
-from ...runs.schema import Run
-from .drawing import INK, Plot, draw, label_axis, spread
+from ..ranking import rivals
+from ..report import Report
+from .drawing import INK, Plot, draw, label_axis, spread, uncover
 from .palette import Look
 
 AXES = {"k": "k (top tokens)", "rows": "rows (tokens scored)", "vocab": "vocab (tokens)"}
@@ -22,15 +23,18 @@ MOST_FRONTIERS = 6
 _SHAPE = ["device", "training", "dtype", "extras", "vocab", "hidden", "rows", "k"]
 
 
-def run_frame(run: Run) -> pd.DataFrame:
-    frame = to_frame([run])
+def run_frame(report: Report) -> pd.DataFrame:
+    run, by_key = report.run, {row.new.key: row for row in report.rows}
+    frame, rows = to_frame([run]), [by_key[each.key] for each in run.measurements]
     shape = r"^(.*)vocab\d+-hidden\d+-rows\d+-(?:k\w+|training)-b?float\d+(.*)$"
     around = frame["case_id"].astype(str).str.extract(shape).fillna("")
     frame["extras"] = (around[0] + around[1]).str.strip("-")  # a source, a bias, a soft cap ...
     frame["training"] = [each.is_training for each in run.measurements]
     frame["top"] = frame["k"].where(frame["k"] != ALL, frame["vocab"])
     for name, gauge in GAUGES.items():
-        frame[name] = pd.Series(map(gauge.value, run.measurements), dtype=float)
+        frame[name] = pd.Series([row.value(gauge) for row in rows], dtype=float)
+    fair = {row.new.key for case in report.cases.values() for row in rivals(case, LATENCY, MEMORY)}
+    frame["is_rival"] = pd.Series([row.new.key in fair for row in rows], dtype=bool)
     return frame[frame["status"] != "skipped"]
 
 
@@ -40,9 +44,9 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
     for axis in AXES:
         fixed = [name for name in _SHAPE if name != axis]
         sizes = frame.groupby(fixed).agg(points=(axis, "nunique"), top=("top", "max")).reset_index()
-        order = [name for name in ("points", "vocab", "rows", "top") if name != axis]
+        order = [name for name in ("points", "vocab", "hidden", "rows", "top") if name != axis]
         sizes = sizes[sizes["points"] > 1].sort_values(order, ascending=False)
-        is_repeat = sizes.duplicated(["device", "dtype", "extras"])
+        is_repeat = sizes.duplicated(["device", "dtype", "extras", "hidden"])
         chosen = pd.concat([sizes[~is_repeat], sizes[is_repeat]]).head(MOST_SLICES)
         plots = []
         for settings in chosen[fixed].to_dict("records"):
@@ -61,9 +65,8 @@ def sweeps(frame: pd.DataFrame, looks: dict[str, Look]) -> dict[str, list[Plot]]
 
 def frontiers(frame: pd.DataFrame, looks: dict[str, Look]) -> list[Plot]:
     """For the largest case of each k, or in training of each setting."""
-    usable = (frame["status"] == "ok") & (frame["output_bytes"].fillna(1) > 0)
-    whole = frame[usable].dropna(subset=[LATENCY.name, MEMORY.name])
-    cases = whole.sort_values(["vocab", "rows"], ascending=False, kind="stable")
+    whole = frame[frame["is_rival"]]
+    cases = whole.sort_values(["vocab", "hidden", "rows"], ascending=False, kind="stable")
     cases = cases.assign(setting=cases["extras"].where(cases["training"], ""))
     cases = cases.drop_duplicates(["device", "k", "setting"]).sort_values("top", kind="stable")
     plots = []
@@ -94,6 +97,7 @@ def _paint_sweep(
     axes.set_xlabel(AXES[axis])
     axes.margins(x=0.08)
     label_axis(axes, "y", gauge, bool(part["predicted"].any()))
+    uncover(axes, list(axes.lines))
 
 
 def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> None:
@@ -126,6 +130,7 @@ def _paint_frontier(part: pd.DataFrame, looks: dict[str, Look], axes: Axes) -> N
     is_predicted = bool(part["predicted"].any())
     label_axis(axes, "x", MEMORY, is_predicted)
     label_axis(axes, "y", LATENCY, is_predicted)
+    uncover(axes, list(axes.lines)[: len(part)])
 
 
 def _describe(settings: dict[Any, Any]) -> str:

@@ -10,11 +10,11 @@ from ...basics import units
 from ...basics.files import write_atomically
 from ...gating.history import find_series
 from ...metrics import GAUGES
-from ...runs.comparability import machine_name
 from .. import wording
-from ..columns import figure_columns
-from ..explaining import doubt
-from ..headline import tally
+from ..columns import between_variants, figure_columns
+from ..finding_rows import NUMBERS, table_of
+from ..headline import sides, tally
+from ..ranking import rankings
 from ..report import Report
 from . import palette, plots, views
 from .history_plots import history_plots, run_name
@@ -48,16 +48,20 @@ def write_site(report: Report, folder: Path) -> Path:
     )
     if report.history:
         drawn, undrawn = history_plots(report.history, series, looks)
-        write("history.html", "history.html", steps=steps, plots=drawn, undrawn=undrawn)
-    frame = plots.run_frame(report.run)
+        plotted = {"plots": drawn, "undrawn": undrawn, "anchors": {x.anchor for x in drawn}}
+        write("history.html", "history.html", steps=steps, **plotted)
+    frame = plots.run_frame(report)
     write(
         "index.html",
         "index.html",
         sweeps=plots.sweeps(frame, looks),
         frontiers=plots.frontiers(frame, looks),
         columns=figure_columns(report),
-        best=views.best_map(report),
-        by_key={row.new.key: row for row in report.rows},
+        between=between_variants(report),
+        rankings=rankings(report),
+        has_outputs=wording.has_outputs(report.run),
+        has_devices=len({device for _, device in report.cases}) > 1,
+        is_front=True,
         steps=steps,
     )
     for path in folder.iterdir():
@@ -73,11 +77,13 @@ def _templates(report: Report, looks: dict[str, palette.Look]) -> jinja2.Environ
         looks=looks,
         gauges=GAUGES,
         wording=wording,
-        doubt=doubt,
+        by_key={row.new.key: row for row in report.rows},
+        table_of=table_of,
+        numbers=NUMBERS,
+        sides=sides,
         tally=tally,
         units=units,
         views=views,
-        machine_name=machine_name,
         run_name=run_name,
     )
     return templates

@@ -1,0 +1,52 @@
+"""A group of findings as a table, for the formats that have tables."""
+
+from dataclasses import dataclass
+
+from ..basics.units import counted, format_change, format_limit
+from ..metrics import GAUGES
+from ..metrics.findings import Finding
+from ..metrics.reasons import Cause
+from . import wording
+from .explaining import message
+from .grouping import Group
+
+_IN_FIGURES = (Cause.MEASURED, Cause.TIMED, Cause.TIMED_IN_PAIRS, Cause.TIMED_TOGETHER)
+_TITLES = ("Case", "Variant", "Before", "After", "Change", "Interval", "Limit", "Details")
+NUMBERS = _TITLES[2:-1]
+
+
+@dataclass(frozen=True)
+class Table:
+    titles: list[str]
+    rows: list[tuple[Finding, list[str]]]
+
+
+def table_of(group: Group) -> Table:
+    """Without the columns that would be empty."""
+    findings = group.findings[:1] if group.is_one_edit else group.findings
+    cells = [_cells(each) for each in findings]
+    if group.is_one_edit and group.findings[1:]:
+        cells[0][0] += f", and {counted(len(group.findings) - 1, 'other')}"
+    kept = [index for index in range(len(_TITLES)) if any(row[index] for row in cells)]
+    rows = ([row[index] for index in kept] for row in cells)
+    return Table([_TITLES[index] for index in kept], list(zip(findings, rows, strict=True)))
+
+
+def _cells(finding: Finding) -> list[str]:
+    names = [f"{finding.case_id} on {finding.device}", finding.variant]
+    old, new, reason = finding.old, finding.new, finding.reason
+    if reason.cause not in _IN_FIGURES or old is None or new is None or finding.refusal:
+        return [*names, "", "", "", "", "", message(finding)]
+    gauge, low, high = GAUGES[finding.metric], finding.low, finding.high
+    details = "" if wording.is_about(finding, gauge) else reason.text
+    if reason.cause is Cause.TIMED_TOGETHER:
+        details = "decided with the variant's other cases"
+    return [
+        *names,
+        gauge.unit.show(old),
+        gauge.unit.show(new),
+        wording.change(finding),
+        f"{format_change(low)} to {format_change(high)}" if low and high else "",
+        format_limit(finding.limit or 0),
+        details,
+    ]

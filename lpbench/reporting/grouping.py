@@ -1,0 +1,51 @@
+"""Findings that have one cause are shown as one, with a row for each measurement."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from ..metrics.findings import Finding
+from ..metrics.reasons import Cause
+
+
+@dataclass(frozen=True)
+class Group:
+    findings: list[Finding]  # the worst first
+
+    @property
+    def first(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def variants(self) -> list[str]:
+        return list(dict.fromkeys(each.variant for each in self.findings))
+
+    @property
+    def is_one_edit(self) -> bool:
+        """A loosened rule is the same in every case that it reaches, so one row tells all."""
+        return self.first.reason.cause is Cause.LOOSENED
+
+
+def grouped(findings: Iterable[Finding]) -> list[Group]:
+    """In the order given. A finding joins the first group that shows its own worst line."""
+    groups: list[Group] = []
+    known: dict[Hashable, Group] = {}
+    for each in findings:
+        keys = [(each.metric, each.verdict, each.waived, cause) for cause in _causes(each)]
+        if group := known.get(keys[0]):
+            group.findings.append(each)
+            continue
+        groups.append(Group([each]))
+        for key in keys:
+            known.setdefault(key, groups[-1])
+    return groups
+
+
+def _causes(finding: Finding) -> list[Hashable]:
+    """Its lines, whoever called them; or else its variant and its kind of reason."""
+    places = [(x.where, x.code) for x in finding.grown] + [
+        (x.where, x.code) for x in finding.slower
+    ]
+    if places and places[0][0]:
+        return [(where.partition(" via ")[0], code) for where, code in places if where]
+    is_rule = finding.reason.cause is Cause.LOOSENED
+    return [(finding.variant, finding.reason if is_rule else finding.reason.cause)]
