@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import nox
@@ -57,10 +58,14 @@ def gate(session: nox.Session, arguments: list[str], report: str) -> None:
     session.run("lpbench", "gate", "--report", report, *arguments)
 
 
-def link_reports() -> None:
-    """Give each report's front page a line that leads to the others, with their verdicts."""
+def front_pages() -> list[Path]:
     folders = [Path("reports"), *(Path("reports", name) for name, *_ in LATER_SUITES)]
-    pages = [page for folder in folders if (page := folder / "index.html").is_file()]
+    return [page for folder in folders if (page := folder / "index.html").is_file()]
+
+
+def link_reports(since: float = 0) -> None:
+    """Give each new report's front page a line that leads to the others, with their verdicts."""
+    pages = [page for page in front_pages() if page.stat().st_mtime >= since]
     texts = {page: page.read_text("utf-8") for page in pages}
     titles = {page: re.findall("<title>lpbench (.*)</title>", texts[page])[0] for page in pages}
     for page, text in texts.items():
@@ -79,7 +84,7 @@ def bench(session: nox.Session) -> None:
     install(session, *(["transformers"] if has_model else []))
     with contextlib.ExitStack() as later:  # they run even if an earlier one fails
         if not session.posargs:
-            later.callback(link_reports)
+            later.callback(link_reports, time.time())
         for name, *flags in () if session.posargs else reversed(LATER_SUITES):
             later.callback(gate, session, [f"suites/{name}.toml", *flags], f"reports/{name}")
         gate(session, [suite, *given], "reports")

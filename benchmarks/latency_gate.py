@@ -78,7 +78,8 @@ def quick(is_slower: bool, root: Path) -> Change:
         shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, root)
-    shutil.copy(ROOT / "suites/quick.toml", root / "lpbench.toml")
+    grids = (ROOT / "suites/quick.toml").read_text().split("\n\n")
+    (root / "lpbench.toml").write_text("\n\n".join(each for each in grids if "head =" not in each))
     path = root / "lpbench/variants/row_capped.py"
 
     def change(number: int) -> None:

@@ -44,6 +44,8 @@ class Memory(Gauge):
         if new.status == "oom" and (found := self._out_of_memory(old, new, sides)):
             return [found]
         findings = super().judge(old, new, sides)
+        if old and findings and (beside := self._beside(findings[0], old, new)):
+            findings.append(beside)
         is_older = old and old.status == "ok" and old.retained_bytes is None
         if is_older and new.retained_bytes and self.is_due(new, sides):
             reason = Reason(Cause.NO_FIGURE_IN_BASE, "figure for the memory kept between calls")
@@ -85,6 +87,18 @@ class Memory(Gauge):
         if old.status == "oom":
             return self.finding(new, "improved", Reason(Cause.OUT_OF_MEMORY_IN_BASE))
         return self.finding(new, "inconclusive", Reason(Cause.FAILED_IN_BASE, old.outcome))
+
+    def _beside(self, found: Finding, old: Measurement, new: Measurement) -> Finding | None:
+        """Torch's own growth, where a meter that does not see it grew more."""
+        exact, traced = meters.exact_reading(old, new), meters.traced_reading(old, new)
+        is_apart = found.reason.text == traced.name or (
+            found.reason.text == meters.RESIDENT and not new.device.is_cpu
+        )
+        is_past = exact.growth > self.limit_of(new) * (exact.before + traced.before)
+        if not is_apart or not is_past or found.verdict != "regressed":
+            return None
+        also = self._about(new, "regressed", exact, max(exact.before, traced.before))
+        return _with_lines(also, old, new, is_exact=True, is_traced=False)
 
     def _grown(
         self,

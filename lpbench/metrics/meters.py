@@ -9,6 +9,7 @@ from .metric import Sides
 
 COARSE_FLOOR_BYTES = 64 * 2**20  # libraries' own scratch differs between kinds of machine
 NATIVE = "in native code"
+RESIDENT = "resident peak"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def resident_reading(old: Measurement, new: Measurement, sides: Sides) -> Readin
         noise = max(32 * 2**20, before // 10)
     if "peak_spread_bytes" in old.details and "peak_spread_bytes" in new.details:
         noise += peak_of(old) + (old.peak_traced_bytes or 0)
-    return Reading("resident peak", before, after, noise)
+    return Reading(RESIDENT, before, after, noise)
 
 
 def _kept(old: Measurement, new: Measurement) -> tuple[int, int]:

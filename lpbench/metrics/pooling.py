@@ -114,14 +114,21 @@ def _centre(logs: Sequence[float]) -> float:
 
 def _first_clear_look(cases: Sequence[Logs], limit: float) -> int | None:
     """After how many pairs the cases, taken together, were within the limit."""
+    typical = _typical(cases)
     for look in (SCREEN, *LOOKS):
         if max(map(len, cases)) < look:
             break
         logs = [log for case in cases for log in list(case.values())[:look]]
-        middle, error, freedom = trimmed_mean(logs)
-        if middle + margins(error, freedom, 1, 1)[1] < math.log1p(limit):
+        # Many cases do not make up for one biased process, so the pairs must agree too.
+        by_pair = max(typical[:look]) if look == SCREEN else _upper_bound(typical[:look])
+        if max(_upper_bound(logs), by_pair) < math.log1p(limit):
             return look
     return None
+
+
+def _upper_bound(logs: Sequence[float]) -> float:
+    middle, error, freedom = trimmed_mean(logs)
+    return middle + margins(error, freedom, 1, 1)[1]
 
 
 def _screen(logs: Sequence[float], limit: float, clear_from: int | None) -> Estimate | None:
@@ -131,10 +138,9 @@ def _screen(logs: Sequence[float], limit: float, clear_from: int | None) -> Esti
     most = math.log1p(max(TOLERATED, limit))
     for look in (SCREEN, *LOOKS):
         if clear_from <= look <= len(logs):
-            middle, error, freedom = trimmed_mean(logs[:look])
+            middle = trimmed_mean(logs[:look])[0]
             # Two pairs give no interval to speak of, so each must be near by itself.
-            reach = middle + margins(error, freedom, 1, 1)[1]
-            worst = max(map(abs, logs[:look])) if look == SCREEN else reach
+            worst = max(map(abs, logs[:look])) if look == SCREEN else _upper_bound(logs[:look])
             if middle <= math.log1p(limit) and worst < most:
                 return Estimate("unchanged", math.exp(middle))
     return None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..metrics import GAUGES
+from ..metrics.findings import Finding
 from ..metrics.metric import Gauge
 from . import wording
 from .report import Report
@@ -54,5 +55,11 @@ def _of(gauge: Gauge, with_before: bool) -> Iterator[Column]:
     yield Column(
         f"{title} change",
         lambda row: wording.change_of(row, gauge),
-        lambda row: row.findings[gauge.name].ratio if gauge.name in row.findings else None,
+        lambda row: _ratio(row.changes.get(gauge.name)),
     )
+
+
+def _ratio(finding: Finding | None) -> float | None:
+    if finding is None or not finding.old or finding.new is None or finding.ratio == 1:
+        return finding.ratio if finding else None
+    return finding.new / finding.old

@@ -6,6 +6,7 @@ import io
 from ..metrics import GAUGES
 from ..runs.frames import COLUMNS, tidy_rows
 from .report import Report
+from .rows import Row
 
 _LATENCY = ("old", "new", "low", "high")  # from the estimator that gives its ratio
 
@@ -16,17 +17,21 @@ def render(report: Report) -> str:
     extra = [f"{metric}_{part}" for metric in GAUGES for part in ("verdict", "ratio")]
     extra += [f"latency_{part}" for part in _LATENCY]
     writer.writerow([*COLUMNS, *extra])
-    findings = {row.new.key: row.findings for row in report.rows}
+    rows = {row.new.key: row for row in report.rows}
     runs = report.history or [run for run in (report.base, report.run) if run]
     for run in runs:
         for measurement, values in zip(run.measurements, tidy_rows(run), strict=True):
-            found = [
-                findings[measurement.key].get(m) if run is report.run else None for m in GAUGES
-            ]
-            judged = [part for f in found for part in ((f.verdict, f.ratio) if f else ("", ""))]
-            judged += [getattr(found[0], part, "") for part in _LATENCY]
+            judged = _judged(rows[measurement.key]) if run is report.run else [""] * len(extra)
             writer.writerow(map(_as_text, (*values, *judged)))
     return text.getvalue()
+
+
+def _judged(row: Row) -> list[object]:
+    cells = []
+    for name in GAUGES:
+        worst, change = row.findings.get(name), row.changes.get(name)
+        cells += [getattr(worst, "verdict", ""), getattr(change, "ratio", "")]
+    return [*cells, *(getattr(row.changes.get("latency"), part, "") for part in _LATENCY)]
 
 
 def _as_text(value: object) -> object:

@@ -94,7 +94,7 @@ def message(finding: Finding) -> str:
             leak = format_bytes(finding.reason.figure)
             said = f"a leak of {leak} with every call: {_measured(finding)}"
         case Cause.TIMED | Cause.TIMED_IN_PAIRS | Cause.TIMED_TOGETHER:
-            said = _timed(finding) + _pooled(finding)
+            said = "; ".join(filter(None, (_timed(finding), pooled(finding))))
         case Cause.SCREENED:
             said = f"the same code ran, and a short screen agreed: {_timed(finding)}"
         case Cause.OVER_BUDGET:
@@ -131,15 +131,15 @@ def _timed(finding: Finding) -> str:
     )
 
 
-def _pooled(finding: Finding) -> str:
+def pooled(finding: Finding) -> str:
     """Only where it has a part in the verdict."""
-    pooled, cause = finding.pooled, finding.reason.cause
+    pool, cause = finding.pooled, finding.reason.cause
     is_open = finding.verdict == "inconclusive" or cause is Cause.TIMED_TOGETHER
-    if not pooled or not is_open or pooled.ratio <= 1 + (finding.limit or 0):
+    if not pool or not is_open or pool.ratio <= 1 + (finding.limit or 0):
         return ""
-    said = f"; this variant's {pooled.cases:,} cases together are {format_change(pooled.ratio)}"
-    if pooled.low and pooled.high:
-        said += f" (interval {format_change(pooled.low)} to {format_change(pooled.high)})"
+    said = f"this variant's {pool.cases:,} cases together are {format_change(pool.ratio)}"
+    if pool.low and pool.high:
+        said += f" (interval {format_change(pool.low)} to {format_change(pool.high)})"
     return said + ", which decides it" * (cause is Cause.TIMED_TOGETHER)
 
 

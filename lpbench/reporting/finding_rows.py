@@ -7,7 +7,7 @@ from ..metrics import GAUGES
 from ..metrics.findings import Finding
 from ..metrics.reasons import Cause
 from . import wording
-from .explaining import message
+from .explaining import message, pooled
 from .grouping import Group
 
 _IN_FIGURES = (Cause.MEASURED, Cause.TIMED, Cause.TIMED_IN_PAIRS, Cause.TIMED_TOGETHER)
@@ -19,6 +19,7 @@ NUMBERS = _TITLES[2:-1]
 class Table:
     titles: list[str]
     rows: list[tuple[Finding, list[str]]]
+    remarks: list[str]  # what holds for several rows
 
 
 def table_of(group: Group) -> Table:
@@ -29,7 +30,12 @@ def table_of(group: Group) -> Table:
         cells[0][0] += f", and {counted(len(group.findings) - 1, 'other')}"
     kept = [index for index in range(len(_TITLES)) if any(row[index] for row in cells)]
     rows = ([row[index] for index in kept] for row in cells)
-    return Table([_TITLES[index] for index in kept], list(zip(findings, rows, strict=True)))
+    pools = {each.variant: said for each in findings if (said := pooled(each))}
+    return Table(
+        [_TITLES[index] for index in kept],
+        list(zip(findings, rows, strict=True)),
+        [f"{variant}: {said}" for variant, said in pools.items()],
+    )
 
 
 def _cells(finding: Finding) -> list[str]:
@@ -41,6 +47,8 @@ def _cells(finding: Finding) -> list[str]:
     details = "" if wording.is_about(finding, gauge) else reason.text
     if reason.cause is Cause.TIMED_TOGETHER:
         details = "decided with the variant's other cases"
+    elif finding.verdict == "inconclusive" and not high:
+        details = "too few samples"
     return [
         *names,
         gauge.unit.show(old),

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ..metrics.findings import Finding
 from ..metrics.reasons import Cause
 
+Place = tuple[str, str]  # file:line, and the code there
+
 
 @dataclass(frozen=True)
 class Group:
@@ -30,7 +32,8 @@ def grouped(findings: Iterable[Finding]) -> list[Group]:
     groups: list[Group] = []
     known: dict[Hashable, Group] = {}
     for each in findings:
-        keys = [(each.metric, each.verdict, each.waived, cause) for cause in _causes(each)]
+        kind = each.metric, each.verdict, each.waived, each.predicted, each.old is None
+        keys = [(kind, cause) for cause in _causes(each)]
         if group := known.get(keys[0]):
             group.findings.append(each)
             continue
@@ -40,12 +43,15 @@ def grouped(findings: Iterable[Finding]) -> list[Group]:
     return groups
 
 
+def places(finding: Finding) -> list[Place]:
+    """Of the lines that take more, whoever called them."""
+    found = [(x.where, x.code) for x in finding.grown] + [(x.where, x.code) for x in finding.slower]
+    return [(where.partition(" via ")[0], code) for where, code in found]
+
+
 def _causes(finding: Finding) -> list[Hashable]:
-    """Its lines, whoever called them; or else its variant and its kind of reason."""
-    places = [(x.where, x.code) for x in finding.grown] + [
-        (x.where, x.code) for x in finding.slower
-    ]
-    if places and places[0][0]:
-        return [(where.partition(" via ")[0], code) for where, code in places if where]
+    """Its lines, or else its variant and its kind of reason."""
+    if (found := places(finding)) and found[0][0]:
+        return [place for place in found if place[0]]
     is_rule = finding.reason.cause is Cause.LOOSENED
     return [(finding.variant, finding.reason if is_rule else finding.reason.cause)]

@@ -39,7 +39,8 @@ def sides(report: Report) -> str:
     code = (run.commit[:10] or "The working tree") + " with uncommitted changes" * run.dirty
     code += f" against {base.commit[:10] or 'a stored run'}" if base else ""
     predicted = [each for each in run.measurements if each.predicted]
-    cards = ", ".join(sorted({str(each.details.get("card", "a GPU")) for each in predicted}))
+    known = {str(each.details["card"]) for each in predicted if "card" in each.details}
+    cards = ", ".join(sorted(known)) or "a GPU"
     if report.is_predicted:
         return (
             f"{code}. Predicted for {cards} by a model: no GPU ran it, and no output was checked."

@@ -20,7 +20,8 @@ _ICONS = {"pass": "✅", "fail": "❌", "unknown": "⚠️"}
 _MOST_CELL = 600
 _LEGEND = (
     "**Change** is after over before, and less is better. A **?** marks one that is inconclusive. "
-    "A timed change has an **interval**, and fails when all of that is past the **limit**. "
+    "A timed change fails when its whole **interval**, or that of its variant's cases together, is "
+    "past the **limit**. "
     "Lines with **+** take more than before, and lines with **-** hold less."
 )
 
@@ -88,7 +89,7 @@ def _group(group: Group, most_rows: int | None = None) -> list[str]:
     title += f" of {escape(wording.subjects(group))}"
     title += f", of which these are the worst {len(rows)}" * (len(rows) < len(found.rows))
     title += f". Waived: {escape(first.waived)}" * bool(first.waived)
-    causes = "<br>".join(map(escape, wording.group_causes(group)))
+    causes = "<br>".join(map(escape, found.remarks + wording.group_causes(group)))
     return ["", title, *table(found.titles, rows, NUMBERS), *["", f"> {causes}"] * bool(causes)]
 
 
@@ -124,20 +125,19 @@ def _between_variants(report: Report, with_table: bool) -> list[str]:
     if not lines and not columns:
         return []
     rows = [row for row in report.rows if any(column.text(row) for column in columns)]
-    legend = "This compares variants that do the same work, in the new code alone."
+    legend = "This compares variants that do the same work, and says nothing about a change."
     listed = _table_of_rows(rows, columns, []) if with_table else []
     return ["", "#### Between variants", "", *lines, "", f"<sub>{legend}</sub>", *listed]
 
 
 def _standing(found: ranking.Ranking) -> str:
-    wins = "; ".join(
-        f"{name} {wording.wins(*rest, len(found.cases))}" for name, *rest in found.wins
+    wins = (f"{name} {wording.wins(*rest, len(found.cases))}" for name, *rest in found.wins[:3])
+    best, *ties = (f"{x.new.variant} {found.figure(x)}" for x in found.largest.winners)
+    tied = f", tied with {', '.join(ties[:2])}" * bool(ties)
+    tied += f" and {len(ties) - 2} more" * (len(ties) > 2)
+    return (
+        f"{'; '.join(wins)}. In the largest, {found.largest.winners[0].new.case_id}: {best}{tied}."
     )
-    winners = found.largest.winners
-    named = ", tied with ".join(
-        f"{x.new.variant} {wording.figure_of(x, found.gauge)}" for x in winners
-    )
-    return f"{wins}. In the largest, {winners[0].new.case_id}: {named}."
 
 
 def _table_of_rows(rows: list[Row], figures: list[Column], texts: list[Column]) -> list[str]:

@@ -113,9 +113,10 @@ class Exporter(Collector):
         ratios = GaugeMetricFamily(
             "lpbench_change_ratio", "New over old.", labels=[*_LABELS, "metric"]
         )
-        for each in verdict.findings:
-            if each.ratio is not None:
-                ratios.add_metric([self.suite, *each.key, each.metric], each.ratio)
+        worst_last = sorted(verdict.findings, key=lambda each: each.ratio or 0)
+        found = {(*x.key, x.metric): x.ratio for x in worst_last if x.ratio is not None}
+        for labels, ratio in found.items():
+            ratios.add_metric([self.suite, *labels], ratio)
         yield from (overall, ratios)
 
 

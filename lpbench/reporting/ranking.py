@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from ..metrics.latency import LATENCY
 from ..metrics.memory import MEMORY
+from ..metrics.meters import costs
 from ..metrics.metric import Gauge
 from ..metrics.statistics import judge_unpaired, process_logs
+from . import wording
 from .report import Report
 from .rows import Row, charged_for
 
@@ -39,6 +41,12 @@ class Ranking:
             ties.update(names * (len(names) > 1))
         return [(name, count, ties[name]) for name, count in wins.most_common()]
 
+    def figure(self, row: Row) -> str:
+        value = _cost(row, self.gauge)
+        shown = wording.figure(self.gauge, row.new, value)
+        shown += " with what is outside torch" * (value != row.value(self.gauge))
+        return shown + " from logits" * (not charged_for(row.new)[0])
+
     @property
     def largest(self) -> Podium:
         """That of the case with the largest projection, and then the largest k."""
@@ -70,14 +78,19 @@ def rivals(rows: list[Row], *gauges: Gauge) -> list[Row]:
     return next((by_work[work] for work in sorted(by_work, reverse=True) if by_work[work][1:]), [])
 
 
+def _cost(row: Row, gauge: Gauge) -> float:
+    """Memory counts as it does for a budget, or a variant in numpy would always be the leanest."""
+    return sum(costs(row.new).values()) if gauge is MEMORY else row.value(gauge) or 0
+
+
 def _podium(rows: list[Row], gauge: Gauge) -> Podium:
-    best, *others = sorted(rows, key=lambda row: row.value(gauge) or 0)
+    best, *others = sorted(rows, key=lambda row: _cost(row, gauge))
     ties = [row for row in others if _is_tie(best, row, gauge)]
     return Podium([best, *ties], next((row for row in others if row not in ties), None))
 
 
 def _is_tie(best: Row, other: Row, gauge: Gauge) -> bool:
-    least, value = best.value(gauge) or 0, other.value(gauge) or 0
+    least, value = _cost(best, gauge), _cost(other, gauge)
     if value <= least * (1 + NEAR) or not gauge.is_noisy(best.new):
         return value <= least * (1 + NEAR)
     found = judge_unpaired(process_logs(best.new), process_logs(other.new), NEAR, 1, 0)

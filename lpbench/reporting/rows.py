@@ -18,12 +18,13 @@ class Row:
     new: Measurement
     old: Measurement | None
     findings: Findings
+    changes: Findings  # those that have a ratio, which one over a budget has not
     reference: str  # the variant that the speed-up is over
     speedup: float | None
     floor_multiple: float | None
 
     def value(self, gauge: Gauge) -> float | None:
-        return _shown(gauge, self.new, self.findings)
+        return _shown(gauge, self.new, self.changes)
 
     @property
     def mark(self) -> str:
@@ -37,18 +38,23 @@ class Row:
 
 
 def charged_for(each: Measurement) -> tuple[bool, bool, bool]:
-    """Whether it projects, ranks and selects. Only variants that agree in these are compared."""
+    """Whether it projects, selects and ranks. Only variants that agree in these are compared."""
     outputs = each.declared.get("outputs")
-    ranks = not isinstance(outputs, list) or "ranks" in outputs or each.is_training
-    return each.declared.get("takes") != "logits", ranks, not each.scored_only
+    if not isinstance(outputs, list) or each.is_training:  # there a case says what is needed
+        outputs = ["ids", "ranks"]
+    selects = not each.k or ("ids" in outputs and not each.scored_only)
+    return each.declared.get("takes") != "logits", selects, "ranks" in outputs
 
 
 def rows_by_case(run: Run, base: Run | None, verdict: Verdict) -> dict[tuple[str, str], list[Row]]:
     old = base.by_key() if base else {}
     findings: defaultdict[Key, Findings] = defaultdict(dict)
+    changes: defaultdict[Key, Findings] = defaultdict(dict)
     for finding in sorted(verdict.findings, key=severity):
         findings[finding.key].setdefault(finding.metric, finding)
-    times = {m.key: _shown(LATENCY, m, findings[m.key]) or 0 for m in run.measurements}
+        if finding.ratio is not None:
+            changes[finding.key].setdefault(finding.metric, finding)
+    times = {m.key: _shown(LATENCY, m, changes[m.key]) or 0 for m in run.measurements}
     floors: defaultdict[object, list[float]] = defaultdict(list)
     rivals: defaultdict[object, list[Measurement]] = defaultdict(list)
     for each in run.measurements:
@@ -63,17 +69,16 @@ def rows_by_case(run: Run, base: Run | None, verdict: Verdict) -> dict[tuple[str
         floor = min(floors[_projection(each)], default=None) if charged_for(each)[0] else None
         reference, speedup = (first.variant, times[first.key] / own) if first else ("", None)
         multiple = own / floor if own and floor else None
-        row = Row(each, old.get(each.key), findings[each.key], reference, speedup, multiple)
+        judged = findings[each.key], changes[each.key]
+        row = Row(each, old.get(each.key), *judged, reference, speedup, multiple)
         cases[each.case_id, str(each.device)].append(row)
     return dict(cases)
 
 
-def _shown(gauge: Gauge, each: Measurement, findings: Findings) -> float | None:
+def _shown(gauge: Gauge, each: Measurement, changes: Findings) -> float | None:
     """A time that was compared with the base's is its finding's, so that it fits the change."""
-    value, finding = gauge.value(each), findings.get(gauge.name)
-    if value and gauge.is_noisy(each) and finding and finding.ratio:
-        return finding.new
-    return value
+    value, finding = gauge.value(each), changes.get(gauge.name)
+    return finding.new if value and gauge.is_noisy(each) and finding else value
 
 
 def _contest(each: Measurement) -> object:

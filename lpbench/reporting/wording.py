@@ -9,13 +9,13 @@ from ..metrics import GAUGES
 from ..metrics.accuracy import ACCURACY
 from ..metrics.coverage import COVERAGE
 from ..metrics.findings import Finding
+from ..metrics.holding import MOST_SHOWN
 from ..metrics.metric import Gauge, Source
 from ..metrics.output import OUTPUT
-from ..metrics.reasons import Cause
 from ..runs.parts import Holder, Spent, Work
 from ..runs.schema import Measurement, Run
 from .explaining import doubt, message
-from .grouping import Group
+from .grouping import Group, Place, places
 from .rows import Row
 
 HEADLINES = {"pass": "PASS", "fail": "FAIL", "unknown": "COULD NOT JUDGE"}
@@ -58,14 +58,24 @@ def work_line(work: Work | None) -> str:
 
 
 def causes(finding: Finding) -> list[str]:
-    """The lines of code that took the extra memory or time, and those that hold less."""
+    """The lines of code that take more memory or time, and those that hold less.
+
+    Over a budget nothing is compared, so they are the largest, and have no sign.
+    """
     more = (*map(holder_line, finding.grown), *map(spent_line, finding.slower))
-    return [*(f"+ {line}" for line in more), *(f"- {holder_line(x)}" for x in finding.freed)]
+    sign = "+ " * (finding.old is not None)
+    return [*(sign + line for line in more), *(f"- {holder_line(x)}" for x in finding.freed)]
 
 
 def group_causes(group: Group) -> list[str]:
-    lines = causes(group.first)
-    return ["In the first of these:", *lines] if lines and group.findings[1:] else lines
+    lines, shown = causes(group.first), set(places(group.first))
+    others: dict[Place, str] = {}
+    for each in group.findings[1:]:
+        for place, line in zip(places(each), causes(each), strict=False):
+            if place[0] and place not in shown:
+                others.setdefault(place, line)
+    lines = ["In the first of these:", *lines] if lines and group.findings[1:] else lines
+    return lines + ["Only in others:", *list(others.values())[:MOST_SHOWN]] * bool(others)
 
 
 def metric_name(finding: Finding) -> str:
@@ -153,11 +163,11 @@ def is_about(finding: Finding, gauge: Gauge) -> bool:
 
 def change_of(row: Row, gauge: Gauge) -> str:
     """It names what changed, where that is not the figure beside it."""
-    finding = row.findings.get(gauge.name)
+    finding = row.changes.get(gauge.name)
     if finding is None or not (shown := change(finding)):
         return ""
     figures = gauge.value(row.old) if row.old else None, row.value(gauge)
-    is_same = (finding.old, finding.new) == figures or finding.reason.cause is not Cause.MEASURED
+    is_same = (finding.old, finding.new) == figures or not finding.reason.text
     return shown if is_same else f"{shown} ({finding.reason.text})"
 
 

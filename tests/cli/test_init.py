@@ -90,6 +90,14 @@ def test_its_suite_gates_a_change_and_it_says_what_it_took_from_positions(repo):
     assert done.code == 1 and "negated" in done.findings("output")["library"]["message"]
 
 
+def test_code_for_flat_rows_that_runs_on_batches_is_not_called_wrong():
+    body = "(hidden @ weight.T).float().log_softmax(-1).gather(-1, token_ids[:, None])[:, 0]"
+    write("flat.py", f"def score(hidden, weight, token_ids):\n    return {body}")
+    done = lpbench("init", "flat.py:score", "--operation", "prompt")
+    assert done.code == 0 and "it takes flat rows" in done.out
+    assert "batch" not in Path("lpbench.toml").read_text()
+
+
 def test_it_keeps_a_suite_and_reports_a_function_that_is_wrong():
     write("lpbench.toml", "mine")
     done = init("library:slightly_off", "--operation", "prompt")

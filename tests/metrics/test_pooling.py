@@ -95,3 +95,8 @@ def test_extra_time_is_charged_to_new_lines_and_not_to_moved_or_renamed_ones():
     ]
     found = [(each.where, each.seconds) for each in slower_lines(old, new)]
     assert found == [("v.py:6", 1.0), ("v.py:7", 0.5)]
+
+
+def test_one_biased_pair_does_not_clear_many_cases_that_are_all_slower():
+    cases = [{0: -0.02, 1: 0.08}] * 28
+    assert not any(each.is_screened for each in judge_pool(cases, 0.05, True, 28, 1))

@@ -116,3 +116,34 @@ def test_figures_that_cannot_be_told_apart_are_tied():
     assert [row.new.variant for row in leanest.winners] == ["best", "near"]
     assert (fastest.next_best.new, leanest.next_best.new) == (near, far)
     assert "best 100 MiB, tied with near 100 MiB" in markdown.render(report)
+
+
+def test_a_line_is_named_although_another_meter_grew_more():
+    held = (Holder("clone", 10 * MIB, "a.py:3", "y = x.clone()"),)
+    new = measured(peak=110 * MIB, holders=held, peak_traced_bytes=13 * MIB)
+    report = report_of([measured(peak_traced_bytes=MIB)], [new])
+    assert "+ clone 10.0 MiB" in text.verdict(report) and "1.00 MiB -> 13.0 MiB" in text.verdict(
+        report
+    )
+    assert formats.render("prometheus", report).count('metric="memory"') == 1
+
+
+def test_a_growth_that_is_also_over_a_budget_keeps_its_lines_and_its_change():
+    (old,), (new,) = through_one_line(1)
+    report = report_of([old], [replace(new, limits={"peak_bytes": MIB})])
+    assert "- empty 5.00 MiB" in text.verdict(report) and "+ mm" not in text.verdict(report)
+    assert "+5.0%" in text.table(report)
+
+
+def test_a_line_that_only_a_lesser_case_has_is_shown_too():
+    old, new = through_one_line(3)
+    more = (*new[0].holders, Holder("cat", MIB, "b.py:1", "z = torch.cat(y)"))
+    report = report_of(old, [replace(new[0], holders=more, peak_bytes=106 * MIB), *new[1:]])
+    assert len(report.changes) == 1 and "Only in others:\n    + cat" in text.verdict(report)
+
+
+def test_memory_outside_torch_counts_for_the_leanest():
+    report = alone(
+        measured("torch", peak=9 * MIB), measured("numpy", peak=MIB, peak_traced_bytes=99 * MIB)
+    )
+    assert rankings(report)[1].wins == [("torch", 1, 0)]

@@ -63,6 +63,18 @@ def draft_suite(
     with located(use):
         parse_variant(name, entry, Path.cwd(), CONTRACTS[guess.operation])
     draft = Draft(name, guess.operation, entry, _grid(guess), guess.guesses, guess.tunable)
+    if guess.batch:
+        batched = replace(
+            draft, guesses=(*draft.guesses, "it takes inputs as [batch, length, ...]")
+        )
+        if not (found := _declared(crew, batched, observer)).fault:
+            return found
+        # Code for flat rows may run on batches without an error, and give nonsense.
+        observer.stage("trying flat rows", len(_DECLARATIONS))
+        why = f"it takes flat rows, since [batch, length, ...] gave {found.fault}"
+        grid = _grid(replace(guess, batch=0))
+        flat = _declared(crew, replace(draft, grid=grid, guesses=(*draft.guesses, why)), observer)
+        return found if flat.fault else flat
     return _declared(crew, draft, observer)
 
 

@@ -71,7 +71,7 @@ def _first_that_works(workspace: Workspace, loaded: Loaded, operations: list[str
             if operations[1:]:
                 has = "have a" if trained else "have no"
                 guesses.append(f"the operation is {operation}, since its results {has} gradient")
-            guesses += ["it takes inputs as [batch, length, ...]"] * bool(batch) + found.doubts
+            guesses += found.doubts
             return Guess(operation, {"returns": returns}, batch, tuple(trained), tuple(guesses))
     raise InputError(
         f"{loaded.spec.function} did not work when called with {', '.join(loaded.spec.args)} "
