@@ -66,7 +66,9 @@ def render(report: Report, everything: bool = False, most_bytes: int | None = No
 
 def _screenful(groups: list[Group]) -> tuple[list[str], list[Group]]:
     """The lines of those that fit, and those of which something is left for the fold."""
-    lines, left, room = [], [], SCREEN_LINES
+    lines: list[str] = []
+    left: list[Group] = []
+    room = SCREEN_LINES
     for index, group in enumerate(groups):
         rows = 1 if group.is_one_edit else len(group.findings)
         room -= 3 + min(rows, MOST_ROWS) + len(wording.causes(group.first))
@@ -131,7 +133,7 @@ def _between_variants(report: Report, with_table: bool) -> list[str]:
 
 
 def _standing(found: ranking.Ranking) -> str:
-    wins = (f"{name} {wording.wins(*rest, len(found.cases))}" for name, *rest in found.wins[:3])
+    wins = (f"{name} {wording.wins(n, t, len(found.cases))}" for name, n, t in found.wins[:3])
     best, *ties = (f"{x.new.variant} {found.figure(x)}" for x in found.largest.winners)
     tied = f", tied with {', '.join(ties[:2])}" * bool(ties)
     tied += f" and {len(ties) - 2} more" * (len(ties) > 2)
