@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -16,12 +17,7 @@ nox.options.reuse_existing_virtualenvs = True
 
 TORCH = "torch==2.13.0"
 TRITON = "triton==3.9.0"
-LATER_SUITES = (
-    ("training",),
-    ("vllm", "--device", "cuda-predicted"),
-    ("training_gpu", "--device", "cuda-predicted"),
-    ("sharded", "--device", "cuda-predicted"),
-)
+PREDICTED_SUITES = "vllm", "training_gpu", "sharded"
 
 
 def install(session: nox.Session, *more: str) -> None:
@@ -51,21 +47,42 @@ def merge_base() -> str | None:
     return base if base and differs else None
 
 
-def gate(session: nox.Session, arguments: list[str], report: str) -> None:
+def gate(session: nox.Session, arguments: list[str], report: str, silent: bool = False) -> str:
     flags = {word.partition("=")[0] for word in arguments}
     if not flags & {"--against", "--baseline"} and (base := merge_base()):
         arguments = [*arguments, "--against", base]
-    session.run("lpbench", "gate", "--report", report, *arguments)
+    return str(session.run("lpbench", "gate", "--report", report, *arguments, silent=silent))
 
 
-def front_pages() -> list[Path]:
-    folders = [Path("reports"), *(Path("reports", name) for name, *_ in LATER_SUITES)]
-    return [page for folder in folders if (page := folder / "index.html").is_file()]
+def gate_all(session: nox.Session) -> None:
+    """Each suite runs even if another fails. Checking leaves a core idle, so predictions use it."""
+    # The stored baselines have no times, so without a base, timing only serves the plots.
+    briefly = [] if merge_base() else ["--budget", "1s"]
+    training = ["suites/training.toml", *briefly], "reports/training"
+    beside = [
+        ([f"suites/{name}.toml", "--device", "cuda-predicted"], f"reports/{name}")
+        for name in PREDICTED_SUITES
+    ]
+    with contextlib.ExitStack() as later:
+        later.callback(link_reports, time.time())
+        pool = ThreadPoolExecutor(1)
+        later.callback(pool.shutdown, cancel_futures=True)
+        for each in [training] * bool(briefly) + beside:
+            later.callback(show, pool.submit(gate, session, *each, silent=True))
+        if not briefly:
+            later.callback(gate, session, *training)
+        gate(session, ["suites/quick.toml", *briefly], "reports")
+
+
+def show(output: Future[str]) -> None:
+    print(output.result(), end="", flush=True)
 
 
 def link_reports(since: float = 0) -> None:
     """Give each new report's front page a line that leads to the others, with their verdicts."""
-    pages = [page for page in front_pages() if page.stat().st_mtime >= since]
+    folders = [Path("reports", name) for name in ("", "training", *PREDICTED_SUITES)]
+    pages = [page for folder in folders if (page := folder / "index.html").is_file()]
+    pages = [page for page in pages if page.stat().st_mtime >= since]
     texts = {page: page.read_text("utf-8") for page in pages}
     titles = {page: re.findall("<title>lpbench (.*)</title>", texts[page])[0] for page in pages}
     for page, text in texts.items():
@@ -82,12 +99,10 @@ def bench(session: nox.Session) -> None:
     path = Path(suite) if Path(suite).is_file() else Path(f"suites/{suite}.toml")
     has_model = path.is_file() and re.search(rb"(?im)^\s*model\s*=", path.read_bytes())
     install(session, *(["transformers"] if has_model else []))
-    with contextlib.ExitStack() as later:  # they run even if an earlier one fails
-        if not session.posargs:
-            later.callback(link_reports, time.time())
-        for name, *flags in () if session.posargs else reversed(LATER_SUITES):
-            later.callback(gate, session, [f"suites/{name}.toml", *flags], f"reports/{name}")
+    if session.posargs:
         gate(session, [suite, *given], "reports")
+    else:
+        gate_all(session)
 
 
 @nox.session
