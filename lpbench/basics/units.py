@@ -126,7 +126,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_change(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}" if ratio < 10 else f"x{ratio:,.0f}"
+    return f"{ratio - 1:+z.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 
 def format_limit(fraction: float) -> str:

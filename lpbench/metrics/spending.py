@@ -29,5 +29,5 @@ def slower_lines(old: Sequence[Spent], new: Sequence[Spent]) -> tuple[Spent, ...
         spare[key(each)] -= matched
         extra.append(replace(each, seconds=each.seconds - matched))
     extra.sort(key=lambda each: -each.seconds)
-    least = LEAST_SHARE * extra[0].seconds if extra else 0
+    least = max(LEAST_SHARE * extra[0].seconds, 1e-9) if extra else 0  # or rounding would be a line
     return tuple(each for each in extra[:MOST_SHOWN] if each.seconds > least)

@@ -25,7 +25,7 @@ class Table:
 def table_of(group: Group) -> Table:
     """Without the columns that would be empty."""
     findings = group.findings[:1] if group.is_one_edit else group.findings
-    cells = [_cells(each) for each in findings]
+    cells = [_cells(each, with_device=not group.device) for each in findings]
     if group.is_one_edit and group.findings[1:]:
         cells[0][0] += f", and {counted(len(group.findings) - 1, 'other')}"
     kept = [index for index in range(len(_TITLES)) if any(row[index] for row in cells)]
@@ -38,8 +38,8 @@ def table_of(group: Group) -> Table:
     )
 
 
-def _cells(finding: Finding) -> list[str]:
-    names = [f"{finding.case_id} on {finding.device}", finding.variant]
+def _cells(finding: Finding, with_device: bool) -> list[str]:
+    names = [finding.case_id + f" on {finding.device}" * with_device, finding.variant]
     old, new, reason = finding.old, finding.new, finding.reason
     if reason.cause not in _IN_FIGURES or old is None or new is None or finding.refusal:
         return [*names, "", "", "", "", "", message(finding)]

@@ -22,6 +22,11 @@ class Group:
         return list(dict.fromkeys(each.variant for each in self.findings))
 
     @property
+    def device(self) -> str:
+        """If they have only one."""
+        return self.first.device * all(x.device == self.first.device for x in self.findings)
+
+    @property
     def is_one_edit(self) -> bool:
         """A loosened rule is the same in every case that it reaches, so one row tells all."""
         return self.first.reason.cause is Cause.LOOSENED

@@ -73,7 +73,9 @@ def _screenful(groups: list[Group]) -> tuple[list[str], list[Group]]:
         rows = 1 if group.is_one_edit else len(group.findings)
         room -= 3 + min(rows, MOST_ROWS) + len(wording.causes(group.first))
         if index and room < 0:
-            more = f"... and {len(groups) - index:,} more, folded below."
+            named = (f"{x.first.metric} of {wording.subjects(x)}" for x in groups[index:][:3])
+            more = f"**{len(groups) - index:,} more**, folded below: {escape('; '.join(named))}"
+            more += "; and others." if groups[index + 3 :] else "."
             return [*lines, "", more], left + groups[index:]
         lines += _group(group, MOST_ROWS)
         left += [group] * (rows > MOST_ROWS)

@@ -83,10 +83,10 @@ def metric_name(finding: Finding) -> str:
 
 
 def subjects(group: Group) -> str:
-    """Such as "mine, in 6 cases"."""
+    """Such as "mine, in 6 cases on cpu"."""
     names, cases = group.variants, {(x.case_id, x.device) for x in group.findings}
     named = ", ".join(names) if len(names) <= 3 else counted(len(names), "variant")
-    return f"{named}, in {counted(len(cases), 'case')}"
+    return f"{named}, in {counted(len(cases), 'case')}" + f" on {group.device}" * bool(group.device)
 
 
 def wins(count: int, ties: int, cases: int) -> str:
