@@ -46,12 +46,20 @@ def largest(peak: Callable[[int], int], budget: int, low: int, high: int) -> int
 
 
 def search(
-    probe: Callable[[int], Probe], most: int, count: int, guess: Callable[[], int | None]
+    probe: Callable[[int], Probe],
+    most: int,
+    count: int,
+    guess: Callable[[], int | None],
+    unit: int = 1,
 ) -> Fit:
-    """At most `count` real probes: `most`, then around the guess, then by halving."""
-    probes = [probe(most)]
-    low, high = (most, most + 1) if probes[0].fits else (0, most)
-    guessed = guess() if high - low > 1 and count > 1 else None
+    """At most `count` real probes: `most`, then around the guess, then by halving.
+
+    Every size is a multiple of `unit`.
+    """
+    probes, top = [probe(most)], most // unit
+    low, high = (top, top + 1) if probes[0].fits else (0, top)
+    rows = guess() if high - low > 1 and count > 1 else None
+    guessed = rows and rows // unit
     while high - low > 1 and len(probes) < count:
         size = (low + high) // 2
         if guessed is not None and len(probes) == 1:
@@ -59,6 +67,7 @@ def search(
         elif guessed and len(probes) == 2:
             step = max(1, int(guessed * GUESS_MARGIN))
             size = guessed + (step if probes[1].fits else -step)
-        probes.append(probe(size if low < size < high else (low + high) // 2))
-        low, high = (probes[-1].rows, high) if probes[-1].fits else (low, probes[-1].rows)
-    return Fit(low, high if high <= most else None, tuple(probes))
+        size = size if low < size < high else (low + high) // 2
+        probes.append(probe(size * unit))
+        low, high = (size, high) if probes[-1].fits else (low, size)
+    return Fit(low * unit, high * unit if high <= top else None, tuple(probes))

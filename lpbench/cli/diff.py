@@ -151,7 +151,12 @@ def _jobs_of(
         "logits_dtype": arguments.logits_dtype or "",
         "tensor_parallel": arguments.tensor_parallel,
     }
-    jobs = []
+    jobs, operations = [], {spec.operation for spec, _ in sides}
+    if arguments.temperature and len(operations) > 1:
+        raise InputError(
+            "a variant for prompts is given no temperature; declare both in one suite with "
+            'operation = "training", which diff can use without gradients'
+        )
     for spec, batch in sides:
         if not spec.runs_on(device):
             raise InputError(f"{spec.name} runs only on {', '.join(spec.devices)}; give --device")

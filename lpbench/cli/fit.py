@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    case, spec = naming.subject_of(arguments, arguments.rows or arguments.max_rows)
+    most = arguments.max_rows - arguments.max_rows % (naming.batch_of(arguments) or 1)
+    case, spec = naming.subject_of(arguments, arguments.rows or most or arguments.max_rows)
     limit = arguments.memory_limit
     if arguments.device == PREDICTED and limit is None:
         raise InputError(f"{PREDICTED} has no memory of its own; give --memory-limit, such as 18GB")
@@ -62,6 +63,8 @@ def main(arguments: argparse.Namespace) -> int:
         show(
             f"{spec.name} within {within} on {device.name} ({how}, {naming.passes_of(contract)}):",
             _answer(found),
+            *[f"the rows are split into {case.batch} sequences, as in the suite"]
+            * (case.batch > 1),
             *per_rank.lines(job, of_rank),
             *naming.left_out(contract),
             *found.caveats.sentences(time=False),

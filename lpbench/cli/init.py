@@ -61,10 +61,11 @@ def main(arguments: argparse.Namespace) -> int:
         *(f"kept {path.relative_to(root)}, which was there already" for path in kept),
         "",
         *(_account(draft, folder / DEFAULT_FILE in kept) if draft else ()),
-        f"Next: commit these, change {'the function' if draft else _EXAMPLE}, "
-        "and run `lpbench gate --against HEAD`.",
     )
-    if not source:
+    if written:
+        changed = "the function" if draft else _EXAMPLE
+        show(f"Next: commit these, change {changed}, and run `lpbench gate --against HEAD`.")
+    if written and not source:
         show("In the workflow, set LPBENCH_SOURCE to the git+https URL of lpbench.")
     return int(bool(draft and draft.fault))
 
@@ -81,7 +82,11 @@ def _draft(arguments: argparse.Namespace) -> Draft | None:
 
 def _account(draft: Draft, is_kept: bool) -> list[str]:
     """What was written and guessed."""
-    lines = [f"To use it, copy what you need into {DEFAULT_FILE}:", ""] * is_kept
+    lines = [
+        "Save this as another file, and name that to a command or with --suite. Or, if "
+        f"{DEFAULT_FILE} is for {draft.operation} too, add the variant there under a new name:",
+        "",
+    ] * is_kept
     lines += [*(f"    {line}".rstrip() for line in draft.text.splitlines()), "", "It guessed:"]
     lines += [f"- {guess}" for guess in draft.guesses]
     checked = f"Its output fails the check with these and with looser declarations: {draft.fault}"

@@ -10,7 +10,7 @@ from ..basics import units
 from ..basics.cards import DEFAULT_CARD
 from ..basics.errors import InputError
 from ..basics.nesting import parse_toml
-from ..workloads.cases import Case, Training, training_from
+from ..workloads.cases import Case, Training, batches_of, training_from
 from ..workloads.contracts import CONTRACTS, PROMPT, TRAINING, Contract, parse_operation
 from ..workloads.needs import mismatch
 from ..workloads.presets import choose_shape
@@ -18,6 +18,7 @@ from ..workloads.specs import VariantSpec
 from ..workloads.suites.suite import DEFAULT_FILE, Suite, find_suite, read_suite
 from ..workloads.suites.variants import parse_variant
 from .arguments import typed
+from .console import say
 
 VARIANT_HELP = "a built-in variant, FILE.py:FUNCTION, MODULE:FUNCTION, or a name from the suite"
 
@@ -169,7 +170,11 @@ def subject_of(arguments: argparse.Namespace, rows: int) -> tuple[Case, VariantS
         raise InputError(
             f"{spec.name} cannot run {case.id}: {reason}; change the flags, or its entry"
         )
-    return dataclasses.replace(case, batch=batch_of(arguments)), spec
+    if (batch := batch_of(arguments) * spec.takes_batches) and rows % batch:
+        shape = list(batches_of(rows, batch))
+        say(f"note: the suite's batch of {batch} does not divide the rows, so they are {shape}")
+        batch = shape[0]
+    return dataclasses.replace(case, batch=batch), spec
 
 
 def card_of(arguments: argparse.Namespace) -> str:

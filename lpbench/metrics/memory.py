@@ -1,6 +1,7 @@
 """How much memory a variant costs. docs/memory.md explains how it is judged."""
 
 import dataclasses
+from collections.abc import Iterator
 
 from ..basics.units import format_bytes
 from ..runs.parts import Holder, Subject
@@ -28,7 +29,7 @@ class Memory(Gauge):
         return meters.peak_of(measurement) + (measurement.retained_bytes or 0)
 
     def remark(self, measurement: Measurement) -> str:
-        sizes = {"kept": measurement.retained_bytes, "saved": measurement.saved_bytes}
+        sizes = {"kept": measurement.retained_bytes, "saved for backward": measurement.saved_bytes}
         return ", ".join(f"{format_bytes(size)} {word}" for word, size in sizes.items() if size)
 
     def depends_on(self, subject: Subject) -> tuple[str, ...]:
@@ -44,8 +45,8 @@ class Memory(Gauge):
         if new.status == "oom" and (found := self._out_of_memory(old, new, sides)):
             return [found]
         findings = super().judge(old, new, sides)
-        if old and findings and (beside := self._beside(findings[0], old, new)):
-            findings.append(beside)
+        if old and findings and findings[0].verdict == "regressed" and findings[0].ratio:
+            findings += self._beside(findings[0], old, new)
         is_older = old and old.status == "ok" and old.retained_bytes is None
         if is_older and new.retained_bytes and self.is_due(new, sides):
             reason = Reason(Cause.NO_FIGURE_IN_BASE, "figure for the memory kept between calls")
@@ -76,9 +77,8 @@ class Memory(Gauge):
                 reason = Reason(Cause.LEAKED, worst.name, new.leaked_bytes)
                 found = dataclasses.replace(found, reason=reason)
             return _with_lines(found, old, new, worst is exact, worst is traced)
-        if (saved := meters.saved_reading(old, new)).growth > self.limit_of(new) * exact.before:
-            found = self._about(new, "regressed", saved, exact.before)
-            return explained(found, old.savers, new.savers)
+        if saved := self._saved(old, new, exact.before):
+            return saved
         is_less = exact.growth + max(0, traced.growth) < -self.limit_of(new) * exact.before
         verdict: Change = "improved" if is_less else "unchanged"
         return self._unmetered(new) or self._about(new, verdict, exact, exact.before)
@@ -88,17 +88,22 @@ class Memory(Gauge):
             return self.finding(new, "improved", Reason(Cause.OUT_OF_MEMORY_IN_BASE))
         return self.finding(new, "inconclusive", Reason(Cause.FAILED_IN_BASE, old.outcome))
 
-    def _beside(self, found: Finding, old: Measurement, new: Measurement) -> Finding | None:
-        """Torch's own growth, where a meter that does not see it grew more."""
+    def _beside(self, found: Finding, old: Measurement, new: Measurement) -> Iterator[Finding]:
+        """What else grew past the limit, and is no part of the figure in `found`."""
         exact, traced = meters.exact_reading(old, new), meters.traced_reading(old, new)
         is_apart = found.reason.text == traced.name or (
             found.reason.text == meters.RESIDENT and not new.device.is_cpu
         )
-        is_past = exact.growth > self.limit_of(new) * (exact.before + traced.before)
-        if not is_apart or not is_past or found.verdict != "regressed":
+        if is_apart and exact.growth > self.limit_of(new) * (exact.before + traced.before):
+            also = self._about(new, "regressed", exact, max(exact.before, traced.before))
+            yield _with_lines(also, old, new, is_exact=True, is_traced=False)
+        if (saved := self._saved(old, new, exact.before)) and saved.reason != found.reason:
+            yield saved
+
+    def _saved(self, old: Measurement, new: Measurement, peak: int) -> Finding | None:
+        if (saved := meters.saved_reading(old, new)).growth <= self.limit_of(new) * peak:
             return None
-        also = self._about(new, "regressed", exact, max(exact.before, traced.before))
-        return _with_lines(also, old, new, is_exact=True, is_traced=False)
+        return explained(self._about(new, "regressed", saved, peak), old.savers, new.savers)
 
     def _grown(
         self,

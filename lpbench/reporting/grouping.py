@@ -37,7 +37,7 @@ def grouped(findings: Iterable[Finding]) -> list[Group]:
     groups: list[Group] = []
     known: dict[Hashable, Group] = {}
     for each in findings:
-        kind = each.metric, each.verdict, each.waived, each.predicted, each.old is None
+        kind = each.metric, each.verdict, each.waived, each.predicted, _figure(each)
         keys = [(kind, cause) for cause in _causes(each)]
         if group := known.get(keys[0]):
             group.findings.append(each)
@@ -52,6 +52,11 @@ def places(finding: Finding) -> list[Place]:
     """Of the lines that take more, whoever called them."""
     found = [(x.where, x.code) for x in finding.grown] + [(x.where, x.code) for x in finding.slower]
     return [(where.partition(" via ")[0], code) for where, code in found]
+
+
+def _figure(finding: Finding) -> str | None:
+    """Lines add up to one figure, so a peak is not grouped with what is saved, or a budget."""
+    return None if finding.old is None else finding.reason.text.removesuffix(" with what is kept")
 
 
 def _causes(finding: Finding) -> list[Hashable]:

@@ -13,6 +13,7 @@ from lpbench.reporting import formats, json_form, markdown, text
 from lpbench.reporting.ranking import rankings
 from lpbench.reporting.report import Report
 from lpbench.runs.parts import Holder
+from lpbench.runs.schema import Waiver
 from tests.reporting.samples import report_of, through_one_line
 from tests.support import MIB, failed, measured, run_of
 
@@ -147,3 +148,9 @@ def test_memory_outside_torch_counts_for_the_leanest():
         measured("torch", peak=9 * MIB), measured("numpy", peak=MIB, peak_traced_bytes=99 * MIB)
     )
     assert rankings(report)[1].wins == [("torch", 1, 0)]
+
+
+def test_a_waiver_of_the_peaks_growth_does_not_hide_more_that_is_saved_for_backward():
+    old, new = measured(saved_bytes=0), measured(peak=110 * MIB, saved_bytes=60 * MIB)
+    report = report_of([old], [new], waivers=(Waiver("a", "memory", "why", up_to=0.11),))
+    assert [each.reason.text for each in report.verdict.failures] == ["memory saved for backward"]

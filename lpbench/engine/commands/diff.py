@@ -59,7 +59,8 @@ def compare_turns(
         try:
             remark = crew.ask(requests.take_answers, job, slot, turn.label, turn.rows_a_call)
         except Fault as fault:
-            raise Fault(fault.status, f"{turn.label}: {fault.reason}") from None
+            hint = _on_batches(job) * (fault.status == "crashed")
+            raise Fault(fault.status, f"{turn.label}: {fault.reason}{hint}") from None
         notes += [f"{job.variant.name}: {remark}"] * bool(remark)
         observer.step(turn.label)
     pairs = [(slot, slots[-1]) for slot in slots[:-1]]
@@ -67,6 +68,13 @@ def compare_turns(
     notes += ["each comparison is that of the rank where they differ most"] * (len(by_rank) > 1)
     worst = [max(each, key=lambda x: (x.lost, x.largest)) for each in zip(*by_rank, strict=True)]
     return worst, list(dict.fromkeys(notes))
+
+
+def _on_batches(job: Job) -> str:
+    return (
+        f". It was given [batch, length, ...], since its grid has batch = {job.case.batch}; "
+        f"if it takes flat rows, give it a grid of its own, with variants = [{job.variant.name!r}]"
+    ) * bool(job.case.batch and job.variant.takes_batches)
 
 
 def _grouped(job: Job) -> Job:

@@ -29,9 +29,10 @@ def fit_rows(crew: Crew, job: Job, limit_bytes: int | None, probes: int, observe
     crew.ask(requests.load, job.variant, job.device)
     if job.device.is_predicted:
         assert limit_bytes is not None
+        observer.stage("predicting", 1)
         return crew.ask(requests.predict_fit, job, limit_bytes)
     observer.stage("probing", probes)
-    return search(probe, most, probes, guess)
+    return search(probe, most, probes, guess, job.case.batch or 1)
 
 
 def fit_exactly(crew: Crew, job: Job) -> Fit:

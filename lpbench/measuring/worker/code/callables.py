@@ -63,7 +63,10 @@ def check_signature(function: Function, spec: VariantSpec, has_options: bool) ->
         raise InputError(f"{name} is in both args and options; remove one")
     shown = [*given, *(f"{keyword}={name}" for keyword, name in by_keyword.items())]
     must = f"it must take ({', '.join(shown)}, **options)"
-    step = "" if spec.args or spec.is_built_in else ". For another signature, declare its args"
+    advice = (
+        ". For another signature, declare its args in a suite; `lpbench init NAME` guesses them"
+    )
+    step = "" if spec.args or spec.is_built_in else advice
     _require_fit(signature_of(function), given, by_keyword, options, must, step)
 
 

@@ -10,10 +10,11 @@ from .predict import predict
 
 
 def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
-    """Up to the job's rows."""
+    """Up to the job's rows, in multiples of its batch."""
+    unit = job.case.batch or 1
     variant = workspace.variant(job.variant, job.device)
-    # What it keeps for one row stays. What it keeps for more shows in that first call's own peak.
-    first = predict(workspace, job.with_case(rows=1)).figures
+    # What it keeps for the fewest rows stays. What it keeps for more shows in that call's own peak.
+    first = predict(workspace, job.with_case(rows=unit)).figures
     kept = first.retained_bytes or 0
     tried: dict[int, Probe] = {}
 
@@ -28,8 +29,8 @@ def predict_fit(workspace: Workspace, job: Job, limit_bytes: int) -> Fit:
     most = job.case.rows
     if "outputs" not in job.variant.declared:
         one, two = (variant.operation.output_bytes(job.with_case(rows=n).case) for n in (1, 2))
-        most = min(most, limit_bytes // (two - one) + 1)
-    largest(peak, limit_bytes, 1, most)
+        most = min(most, limit_bytes // (two - one) + unit)
+    largest(lambda length: peak(length * unit), limit_bytes, 1, most // unit)
     fitting = max((rows for rows, probe in tried.items() if probe.fits), default=0)
     failure = min((rows for rows, probe in tried.items() if not probe.fits), default=None)
     return Fit(fitting, failure, tuple(tried.values()), Caveats.from_details(first.details))
