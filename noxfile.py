@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -47,11 +48,11 @@ def merge_base() -> str | None:
     return base if base and differs else None
 
 
-def gate(session: nox.Session, arguments: list[str], report: str, silent: bool = False) -> str:
+def gate(session: nox.Session, arguments: list[str], report: str, **how: Any) -> str:
     flags = {word.partition("=")[0] for word in arguments}
     if not flags & {"--against", "--baseline"} and (base := merge_base()):
         arguments = [*arguments, "--against", base]
-    return str(session.run("lpbench", "gate", "--report", report, *arguments, silent=silent))
+    return str(session.run("lpbench", "gate", "--report", report, *arguments, **how))
 
 
 def gate_all(session: nox.Session) -> None:

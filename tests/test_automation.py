@@ -98,6 +98,21 @@ def test_nox_gives_the_commands_own_verdict():
     assert list(map(list, calls)) == [[0]]
 
 
+@pytest.mark.parametrize("failing", ["quick", "training", "vllm"])
+def test_the_bench_fails_with_any_suite_and_still_gates_the_others(failing):
+    pytest.importorskip("nox")
+    gated = []
+
+    def run(*words, **_):
+        gated.append(name := Path(words[4]).stem)
+        if name == failing:
+            raise ChildProcessError
+
+    with pytest.raises(ChildProcessError):
+        runpy.run_path(str(ROOT / "noxfile.py"))["gate_all"](SimpleNamespace(run=run))
+    assert sorted(gated) == ["quick", "sharded", "training", "training_gpu", "vllm"]
+
+
 def test_a_bug_in_lpbench_has_an_exit_code_of_its_own(monkeypatch, capsys):
     from lpbench.cli.main import main
 
