@@ -1,14 +1,13 @@
 """The workflows and nox, with fakes for GitHub and for the tools that they call."""
 
 import os
-import runpy
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import ROOT, lpbench, write
+from tests.support import ROOT, lpbench, noxfile, write
 
 yaml = pytest.importorskip("yaml")
 
@@ -94,7 +93,7 @@ def test_nox_gives_the_commands_own_verdict():
     pytest.importorskip("nox")
     calls = []
     session = SimpleNamespace(run=lambda *words, success_codes=(0,): calls.append(success_codes))
-    runpy.run_path(str(ROOT / "noxfile.py"))["gate"](session, ["quick"], "reports")
+    noxfile()["gate"](session, ["quick"], "reports")
     assert list(map(list, calls)) == [[0]]
 
 
@@ -109,7 +108,7 @@ def test_the_bench_fails_with_any_suite_and_still_gates_the_others(failing):
             raise ChildProcessError
 
     with pytest.raises(ChildProcessError):
-        runpy.run_path(str(ROOT / "noxfile.py"))["gate_all"](SimpleNamespace(run=run))
+        noxfile()["gate_all"](SimpleNamespace(run=run))
     assert sorted(gated) == ["quick", "sharded", "training", "training_gpu", "vllm"]
 
 

@@ -1,10 +1,9 @@
-import runpy
 from pathlib import Path
 
 import pytest
 
 from tests.reporting.samples import report_of, write_site
-from tests.support import MIB, ROOT, failed, lpbench, measured, run_of, saved, write
+from tests.support import MIB, failed, lpbench, measured, noxfile, run_of, saved, write
 
 
 @pytest.mark.parametrize("measurements", [[], [failed("oom"), failed("skipped", case="b", k=0)]])
@@ -40,7 +39,7 @@ def test_the_reports_of_the_bench_link_to_each_other():
     pytest.importorskip("nox")
     write_site(report_of([measured()], [measured()], suite="quick"), Path("reports"))
     write_site(report_of([measured()], [failed("wrong")], suite="vllm"), Path("reports/vllm"))
-    link_reports = runpy.run_path(ROOT / "noxfile.py")["link_reports"]
+    link_reports = noxfile()["link_reports"]
     link_reports()
     link_reports()
     assert Path("reports/index.html").read_text().count('"vllm/index.html">vllm: FAIL') == 1
