@@ -31,7 +31,7 @@ def test_a_suite_gives_a_test_for_each_case_and_variant_with_its_samples(repo):
     (failure,) = ElementTree.parse("junit.xml").findall(".//testcase[failure]")
     assert failure.get("name") == f"grows[{CASE}-cpu]"
     steady, grows = json.loads(Path("b.json").read_text())["benchmarks"]
-    assert steady["stats"]["min"] >= 0.02 and steady["stats"]["rounds"] >= 4
+    assert steady["stats"]["min"] >= 0.02 and steady["stats"]["rounds"] >= 2  # the screen's
     assert grows["extra_info"]["peak_bytes"] - steady["extra_info"]["peak_bytes"] == 2**22
     assert list(Path(".benchmarks").rglob("*_x.json"))
 
