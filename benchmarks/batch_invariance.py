@@ -3,8 +3,8 @@
 python benchmarks/batch_invariance.py DTYPE ROUNDS ROWS [ROWS ...]
 """
 
+import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -40,15 +40,19 @@ def ratios(call: Callable[..., None], rounds: int) -> list[float]:
     return [pair[True] / pair[False] for pair in pairs]
 
 
-def main(dtype: str, rounds: str, *sizes: str) -> None:
+def main(dtype: str, rounds: int, sizes: list[int]) -> None:
     torch.set_num_threads(2)
-    for rows in map(int, sizes):
+    for rows in sizes:
         inputs = generate_inputs(Case(VOCAB, HIDDEN, rows, 0, dtype, values="full"), "cpu")
         for function in (served, trained):
-            found = ratios(partial(function, inputs), int(rounds))
+            found = ratios(partial(function, inputs), rounds)
             span = f"{min(found):.2f} to {max(found):.2f}"
             print(f"{function.__name__}, {rows} rows: {statistics.median(found):.2f} ({span})")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtype")
+    parser.add_argument("rounds", type=int)
+    parser.add_argument("sizes", type=int, nargs="+", metavar="rows")
+    main(**vars(parser.parse_args()))

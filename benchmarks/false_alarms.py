@@ -5,6 +5,7 @@
 Each gate is one case of the starter suite. The last one adds 200 MiB through malloc, and must fail.
 """
 
+import argparse
 import json
 import random
 import subprocess
@@ -85,5 +86,8 @@ def main(root: Path, gates: int) -> int:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gates", type=int, nargs="?", default=100)
+    gates = parser.parse_args().gates
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(Path(folder), int(sys.argv[1]) if sys.argv[1:] else 100))
+        sys.exit(main(Path(folder), gates))

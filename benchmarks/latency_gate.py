@@ -5,6 +5,7 @@
 Each gate adds a line to LOG, and a later call goes on from there. `trl` needs TRL installed.
 """
 
+import argparse
 import importlib.util
 import json
 import os
@@ -183,4 +184,7 @@ def main(log: Path, asked: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path)
+    parser.add_argument("asked", nargs="*", metavar="TRIAL[=GATES]", help=", ".join(TRIALS))
+    main(**vars(parser.parse_args()))

@@ -5,6 +5,7 @@
 RUN is a run of the quick suite. Its measurements are repeated under other ids and commits.
 """
 
+import argparse
 import dataclasses
 import os
 import random
@@ -69,4 +70,6 @@ def main(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    main(parser.parse_args().run)

@@ -3,9 +3,9 @@
 python benchmarks/sharding.py ROUNDS HIDDEN
 """
 
+import argparse
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -59,6 +59,12 @@ def on_rank(rank: int, folder: str, rounds: int, hidden: int) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", type=int)
+    parser.add_argument("hidden", type=int)
+    args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("quartiles need at least 2 rounds")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_WAIT_POLICY="passive")
     with tempfile.TemporaryDirectory() as scratch:
-        spawn(on_rank, (scratch, *map(int, sys.argv[1:])), nprocs=2)
+        spawn(on_rank, (scratch, args.rounds, args.hidden), nprocs=2)

@@ -3,6 +3,7 @@
 python benchmarks/slow_core.py [ROUNDS]
 """
 
+import argparse
 import os
 import signal
 import statistics
@@ -26,7 +27,7 @@ while True:
 """
 
 
-def main(rounds: str = "9") -> None:
+def main(rounds: int) -> None:
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
     torch.set_num_threads(2)
@@ -43,7 +44,7 @@ def main(rounds: str = "9") -> None:
         os.sched_setaffinity(neighbour.pid, cores[:1])
         for k in (20, 1000, -1):
             seconds(k, signal.SIGSTOP)
-            pairs = range(int(rounds))
+            pairs = range(rounds)
             ratios = [seconds(k, signal.SIGCONT) / seconds(k, signal.SIGSTOP) for _ in pairs]
             shown = f"{statistics.median(ratios):.2f} times, and at most {max(ratios):.2f}"
             print(f"k = {k if k >= 0 else 'all'}: {shown}")
@@ -52,4 +53,6 @@ def main(rounds: str = "9") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", type=int, nargs="?", default=9)
+    main(**vars(parser.parse_args()))

@@ -5,6 +5,7 @@
 Each run is compared with the last unchanged one, taken seconds before.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -77,4 +78,7 @@ def main(gates: int, planted_gates: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gates", type=int)
+    parser.add_argument("planted_gates", type=int)
+    main(**vars(parser.parse_args()))

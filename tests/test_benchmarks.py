@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import runpy
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -110,3 +111,11 @@ def test_the_script_for_a_card_goes_on_past_a_failure_and_leaves_eight_files():
     compared = [line for line in summary.splitlines() if line.startswith("| vocab3000")]
     assert [line.count("%") for line in compared] == [2, 2, 2]
     assert "- `wrong`: wrong" in summary and "`naive`" in summary.partition("# Peers")[2]
+
+
+@pytest.mark.parametrize("name", ["latency_gate", "report_scale", "false_alarms", "slow_core"])
+def test_asking_for_help_starts_no_trial(name, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / f"benchmarks/{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"usage: {name}")
