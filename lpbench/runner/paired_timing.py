@@ -16,14 +16,24 @@ from ..runs.measurement import Key, Measurement
 from ..verdict.findings import Finding
 from ..verdict.metrics.latency import LATENCY, is_tolerable
 from ..verdict.metrics.metric import RunPair
-from ..verdict.pooling import SCREEN_PAIRS
+from ..verdict.pooling import SCREEN_PAIRS, is_same_code
 from ..verdict.statistics import CONFIRMING_PAIRS, LOOKS
 from ..verdict.waivers import apply_waivers, with_stricter_limits
 from .options import Observer
 from .profiling import profile_job
 from .schedule import ScheduledJob
 from .side import Side
-from .timing_pass import TimeAllowance, TimedJob, is_due, time_alone, time_in_turns
+from .timing_pass import (
+    LONG_SAMPLING,
+    SCREEN_SAMPLING,
+    USUAL_SAMPLING,
+    Sampling,
+    TimeAllowance,
+    TimedJob,
+    is_due,
+    time_alone,
+    time_in_turns,
+)
 
 # The default allowance keeps a gate under a minute. If the pairs before the first look take long,
 # the allowance is `ALLOWANCE_FACTOR` times what they took.
@@ -33,6 +43,9 @@ ALLOWANCE_FACTOR = 1.75
 OVERTIME_FACTOR = 5
 # Other undecided jobs stop at this fraction of the allowance, leaving the rest to blocking jobs.
 TOLERABLE_SHARE = 0.75
+# A job that is still undecided after this many pairs gets more samples from each further pair.
+# With the usual sampling, its looks would run out long before the overtime does.
+PAIRS_BEFORE_LONG_SAMPLING = 10
 
 
 class _Need(Enum):
@@ -71,7 +84,9 @@ def time_paired(
         sides = (base, new) if process % 2 else (new, base)  # The sides take turns to go first.
         for job in pending:
             if is_due(new, job, process) and is_worth_timing(job, needs[job.key]):
-                time_in_turns([TimedJob(side, job) for side in sides], process, paired=True)
+                timed_jobs = [TimedJob(side, job) for side in sides]
+                sampling = _choose_sampling(timed_jobs, process)
+                time_in_turns(timed_jobs, process, sampling, paired=True)
                 save()
             steps_done += 1
             observer.step(f"{job.name}, pair {process + 1}")
@@ -82,6 +97,13 @@ def time_paired(
     # A job that the base could not run still needs a time, for the tables and for its own budget.
     without_partner = [job for job in jobs if not base.is_ok(job)]
     time_alone(without_partner, new, LOOKS[0], allowance, observer, save)
+
+
+def _choose_sampling(timed_jobs: list[TimedJob], process: int) -> Sampling:
+    """Return how long the pair numbered `process` should take samples of a job."""
+    if process < SCREEN_PAIRS and is_same_code(*(timed.measurement for timed in timed_jobs)):
+        return SCREEN_SAMPLING
+    return USUAL_SAMPLING if process < PAIRS_BEFORE_LONG_SAMPLING else LONG_SAMPLING
 
 
 def _pairs_until_next_look(process: int) -> int:

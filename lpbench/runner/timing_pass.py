@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..runs.measurement import Measurement
-from ..verdict.pooling import SCREEN_PAIRS, is_same_code
 from ..worker import requests
 from ..worker.protocol import Fault, Sample
 from .options import Observer
@@ -22,10 +21,17 @@ from .profiling import profile_job
 from .schedule import ScheduledJob
 from .side import Side
 
-# Each process takes samples of a job for about this long, but no more than `MAX_ROUNDS` of them.
-SAMPLING_SECONDS = 0.07
-SAME_CODE_SAMPLING_SECONDS = 0.025  # Code that did not change first gets only a short screen.
-MAX_ROUNDS = 12
+
+class Sampling(NamedTuple):
+    """One process takes samples of a job for about `seconds`, but no more than `max_rounds`."""
+
+    seconds: float
+    max_rounds: int
+
+
+USUAL_SAMPLING = Sampling(seconds=0.07, max_rounds=12)
+SCREEN_SAMPLING = Sampling(seconds=0.025, max_rounds=12)  # This is for code that did not change.
+LONG_SAMPLING = Sampling(seconds=0.28, max_rounds=48)  # This is for a job that is hard to decide.
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,13 @@ def is_due(side: Side, job: ScheduledJob, process: int) -> bool:
     return side.is_ok(job) and max(side.result(job).processes, default=-1) < process
 
 
-def time_in_turns(timed_jobs: list[TimedJob], process: int, paired: bool = False) -> None:
+def time_in_turns(
+    timed_jobs: list[TimedJob],
+    process: int,
+    sampling: Sampling = USUAL_SAMPLING,
+    *,
+    paired: bool = False,
+) -> None:
     """Take one process's samples of each job. A job whose worker fails is marked as failed.
 
     If `paired`, the jobs are the same job on the two sides of a gate.
@@ -116,7 +128,7 @@ def time_in_turns(timed_jobs: list[TimedJob], process: int, paired: bool = False
         if has_static_weights:  # Such a variant may be given only one head in a process.
             _restart_workers(timed_jobs)
         try:
-            _take_samples(timed_jobs, process, paired)
+            _take_samples(timed_jobs, process, sampling, paired)
             return
         except _WorkerFailed as failure:
             _restart_workers(timed_jobs)
@@ -142,7 +154,9 @@ def _restart_workers(timed_jobs: list[TimedJob]) -> None:
         timed.side.timers.stop()
 
 
-def _take_samples(timed_jobs: list[TimedJob], process: int, paired: bool) -> None:
+def _take_samples(
+    timed_jobs: list[TimedJob], process: int, sampling: Sampling, paired: bool
+) -> None:
     """Warm the jobs up, time them in turns, and store the samples."""
     # Both sides start on the same core, since cores can differ in speed. The core changes with
     # every second process, so that each core sees both orders of the sides.
@@ -153,7 +167,7 @@ def _take_samples(timed_jobs: list[TimedJob], process: int, paired: bool) -> Non
         for side, job in timed_jobs:
             side.timers.begin(requests.time_call, side.worker_job(job), 0.0, None)
     first_calls = [_time_call(timed, core=None) for timed in timed_jobs]
-    warmups, round_counts = _warm_up(timed_jobs, first_calls, process, paired, core)
+    warmups, round_counts = _warm_up(timed_jobs, first_calls, sampling, paired, core)
 
     samples: list[list[Sample]] = [[] for _ in timed_jobs]
     for round_index in range(max(round_counts)):
@@ -178,7 +192,7 @@ def _take_samples(timed_jobs: list[TimedJob], process: int, paired: bool) -> Non
 def _warm_up(
     timed_jobs: list[TimedJob],
     first_calls: list[Sample],
-    process: int,
+    sampling: Sampling,
     paired: bool,
     core: int | None,
 ) -> tuple[list[list[float]], list[int]]:
@@ -186,17 +200,14 @@ def _warm_up(
 
     Return each job's warm-up times, and how many samples to take of each job.
     """
-    measurements = [timed.measurement for timed in timed_jobs]
-    is_screen = paired and process < SCREEN_PAIRS and is_same_code(*measurements)
-    sampling_seconds = SAME_CODE_SAMPLING_SECONDS if is_screen else SAMPLING_SECONDS
-
     are_quick = []
-    for measurement, first_call in zip(measurements, first_calls, strict=True):
+    for timed, first_call in zip(timed_jobs, first_calls, strict=True):
         # A first call may have loaded or compiled something. So a job with no earlier samples is
         # assumed to be quick, except in the screen of unchanged code, which has no time for an
         # extra warm-up.
-        assumed_seconds = first_call.seconds if is_screen else 0
-        are_quick.append((measurement.median_seconds or assumed_seconds) < sampling_seconds / 2)
+        assumed_seconds = first_call.seconds if sampling is SCREEN_SAMPLING else 0
+        call_seconds = timed.measurement.median_seconds or assumed_seconds
+        are_quick.append(call_seconds < sampling.seconds / 2)
     if paired:  # The two sides must be treated alike.
         are_quick = [any(are_quick)] * len(timed_jobs)
 
@@ -208,7 +219,7 @@ def _warm_up(
             warmup_seconds.append(_time_call(timed, core).seconds)
         warmups.append(warmup_seconds)
         call_seconds = timed.measurement.median_seconds or min(warmup_seconds)
-        round_counts.append(min(MAX_ROUNDS, math.ceil(sampling_seconds / call_seconds)))
+        round_counts.append(min(sampling.max_rounds, math.ceil(sampling.seconds / call_seconds)))
     if paired:
         round_counts = [min(round_counts)] * len(timed_jobs)
     return warmups, round_counts

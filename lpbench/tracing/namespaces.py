@@ -19,6 +19,8 @@ _class_dict_of = vars(type)["__dict__"].__get__
 
 def namespace_of(value: object) -> Mapping[str, Any]:
     """Return an object's real `__dict__`, or an empty mapping if it has none."""
+    if type(value) is ModuleType:  # This shortcut matters, since a process has thousands of them.
+        return value.__dict__
     for base in _mro_of(type(value)):
         descriptor = _class_dict_of(base).get("__dict__")
         # Only these two built-in kinds of descriptor are safe. A property would run user code.

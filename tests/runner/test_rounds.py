@@ -67,11 +67,12 @@ class ScriptedWorkers:
 
 
 class Timing(NamedTuple):
-    """The new side's measurements, the calls of both sides, and the time on the fake clock."""
+    """The new side's measurements, both sides' calls, the fake clock's time, and the base's."""
 
     measurements: list[Measurement]
     calls: list[Call]
     elapsed_seconds: float
+    base_measurements: list[Measurement]
 
 
 def time_scripted(script, jobs, allowance_seconds, footprint="", **run_fields):
@@ -97,7 +98,12 @@ def time_scripted(script, jobs, allowance_seconds, footprint="", **run_fields):
         allowance_seconds, 0, clock=lambda: sum(call.seconds for call in calls)
     )
     time_paired(jobs, base, new, allowance, Observer(), save=lambda: None)
-    return Timing([new.result(job) for job in jobs], calls, allowance.elapsed_seconds())
+    return Timing(
+        [new.result(job) for job in jobs],
+        calls,
+        allowance.elapsed_seconds(),
+        [base.result(job) for job in jobs],
+    )
 
 
 def time_steady_job(sample, allowance_seconds):
@@ -148,6 +154,23 @@ def test_an_undecided_case_that_would_pass_stops_within_the_default_allowance():
 def test_an_undecided_case_that_would_block_goes_on_to_its_deadline(settings, deadline_seconds):
     seconds = seconds_spent_on_a_close_call(noise=1, **settings)
     assert deadline_seconds <= seconds < deadline_seconds + 30
+
+
+def test_noisy_jobs_are_sampled_for_long_enough_to_be_judged():
+    """With the usual sampling in every pair, about half of these gates exit 3."""
+    generator = random.Random(0)
+    jobs = [replace(job, limits={"latency": 0.01}) for job in jobs_of(4)]
+
+    def script(side, rows):
+        seconds = 0.012 if side == "base" else 0.012 * 1.025
+        return Sample(seconds * generator.lognormvariate(0, 0.1))
+
+    exit_codes = []
+    for _ in range(10):
+        timing = time_scripted(script, jobs, allowance_seconds=None)
+        base, run = pair_of(timing.base_measurements, timing.measurements, metrics=("latency",))
+        exit_codes.append(judge(base, run).exit_code)
+    assert exit_codes.count(1) >= 9
 
 
 def test_the_sides_alternate_and_take_turns_to_go_first():
