@@ -157,7 +157,7 @@ def test_an_undecided_case_that_would_block_goes_on_to_its_deadline(settings, de
 
 
 def test_noisy_jobs_are_sampled_for_long_enough_to_be_judged():
-    """With the usual sampling in every pair, about half of these gates exit 3."""
+    """With the usual sampling in every pair, several of these gates exit 3."""
     generator = random.Random(0)
     jobs = [replace(job, limits={"latency": 0.01}) for job in jobs_of(4)]
 
