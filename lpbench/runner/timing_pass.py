@@ -27,10 +27,12 @@ class Sampling(NamedTuple):
 
     seconds: float
     max_rounds: int
+    trusts_first_call: bool = False  # A slow first call then spares the job a second warm-up.
 
 
 USUAL_SAMPLING = Sampling(seconds=0.07, max_rounds=12)
-SCREEN_SAMPLING = Sampling(seconds=0.025, max_rounds=12)  # This is for code that did not change.
+# This is for code that did not change.
+SCREEN_SAMPLING = Sampling(seconds=0.025, max_rounds=12, trusts_first_call=True)
 LONG_SAMPLING = Sampling(seconds=0.28, max_rounds=48)  # This is for a job that is hard to decide.
 
 
@@ -205,7 +207,7 @@ def _warm_up(
         # A first call may have loaded or compiled something. So a job with no earlier samples is
         # assumed to be quick, except in the screen of unchanged code, which has no time for an
         # extra warm-up.
-        assumed_seconds = first_call.seconds if sampling is SCREEN_SAMPLING else 0
+        assumed_seconds = first_call.seconds if sampling.trusts_first_call else 0
         call_seconds = timed.measurement.median_seconds or assumed_seconds
         are_quick.append(call_seconds < sampling.seconds / 2)
     if paired:  # The two sides must be treated alike.

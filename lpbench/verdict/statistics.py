@@ -1,7 +1,7 @@
 """Decide from timing samples whether one case got slower. docs/statistics.md explains the method.
 
 The unit of evidence is a process, and never a sample. A process's memory layout biases all its
-samples alike, so more samples from the same process do not make the answer more certain.
+samples alike, so its samples give only one value, however many there are.
 
 Times and ratios are handled as logarithms, so that twice as fast and twice as slow are equally far
 from no change.

@@ -67,7 +67,7 @@ class ScriptedWorkers:
 
 
 class Timing(NamedTuple):
-    """The new side's measurements, both sides' calls, the fake clock's time, and the base's."""
+    """`measurements` are the new side's, `calls` are both sides', and the clock is the fake one."""
 
     measurements: list[Measurement]
     calls: list[Call]

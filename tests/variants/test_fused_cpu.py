@@ -76,6 +76,14 @@ def test_agrees_when_torch_multiplies(seed, monkeypatch):
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.parametrize(("width", "rows"), [(1, 17), (33, 48), (515, 13)])
+def test_agrees_with_pairs_of_bfloat16(width, rows, monkeypatch):
+    monkeypatch.setattr(driver, "is_torch_mm_faster", lambda dtype, rows: False)
+    monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", True)
+    inputs = generate_inputs(Case(1000, width, rows, 20, "bfloat16"), "cpu")
+    assert_equivalent(fused, inputs.hidden, inputs.head, inputs.token_ids, 20)
+
+
 @pytest.mark.parametrize("k", [7, 300, 3000, 6000])
 def test_equal_logits_come_lowest_id_first_on_any_thread_count(k):
     inputs = generate_inputs(Case(6000, 2, 20, k, "bfloat16"), "cpu")

@@ -13,9 +13,9 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
@@ -32,7 +32,7 @@ def _cpu_features() -> set[str]:
     """Return the features of the CPU that numba compiles for, in LLVM's form, such as "+f16c"."""
     features = config.CPU_FEATURES
     if features is None:
-        features = binding.get_host_cpu_features().flatten()
+        features = codegen.get_host_cpu_features()
     return set(features.split(","))
 
 
@@ -81,6 +81,7 @@ VECTOR = _NumbaVectorType()
 ARRAY = types.float32[::1]
 INTEGER = types.int64
 FLOAT = types.float32
+BOOLEAN = types.boolean
 VOID = types.void
 
 
@@ -111,6 +112,21 @@ def primitive(signature: Any, implements: Any = None) -> Callable[[Callable[...,
         return function
 
     return register
+
+
+def emit_out_of_line(
+    builder: IrBuilder, emit: Callable[..., None], operands: list[IrValue]
+) -> None:
+    """Emit `emit(builder, *operands)` as a function that LLVM will not inline, and a call to it."""
+    function_type = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    name = builder.module.get_unique_name("out_of_line")
+    function = ir.Function(builder.module, function_type, name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    inner_builder = ir.IRBuilder(function.append_basic_block())
+    emit(inner_builder, *function.args)
+    inner_builder.ret_void()
+    builder.call(function, operands)
 
 
 def _call_intrinsic(
@@ -177,15 +193,27 @@ def multiply_add(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrVa
     return _call_intrinsic(builder, f"llvm.fmuladd.v{LANES}f32", F32_VECTOR, x, y, z)
 
 
+@primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def multiply_add_pairs(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
-    """Emit `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
+    """Return `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
 
-    The sum is in float32. Only other primitives call this, and the CPU must have AVX-512 BF16.
+    The sum is in float32. Without `HAS_FAST_BFLOAT16_PAIRS` this takes two steps, which gains
+    nothing but lets the tests run the kernels for pairs anywhere.
     """
     x_pairs = builder.bitcast(x, I32_VECTOR)
     y_pairs = builder.bitcast(y, I32_VECTOR)
-    name = "llvm.x86.avx512bf16.dpbf16ps.512"
-    return _call_intrinsic(builder, name, F32_VECTOR, z, x_pairs, y_pairs)
+    if HAS_FAST_BFLOAT16_PAIRS:
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return _call_intrinsic(builder, name, F32_VECTOR, z, x_pairs, y_pairs)
+
+    def first_of(pairs: IrValue) -> IrValue:
+        return builder.bitcast(builder.shl(pairs, _int_constant(16)), F32_VECTOR)
+
+    def second_of(pairs: IrValue) -> IrValue:
+        return builder.bitcast(builder.and_(pairs, _int_constant(~0xFFFF)), F32_VECTOR)
+
+    z = multiply_add(builder, second_of(x_pairs), second_of(y_pairs), z)
+    return multiply_add(builder, first_of(x_pairs), first_of(y_pairs), z)
 
 
 @primitive(FLOAT(VECTOR))
@@ -289,6 +317,14 @@ def round_to_bfloat16(builder: IrBuilder, x: IrValue) -> IrValue:
     rounded_bits = builder.and_(builder.add(bits, increment), _int_constant(~0xFFFF))
     is_nan = builder.fcmp_unordered("uno", x, x)
     return builder.select(is_nan, x, builder.bitcast(rounded_bits, F32_VECTOR))
+
+
+@primitive(VECTOR(VECTOR, VECTOR))
+def pack_pairs(builder: IrBuilder, first: IrValue, second: IrValue) -> IrValue:
+    """Put two values into each lane as a pair of bfloat16. They must need no rounding."""
+    low_halves = builder.lshr(builder.bitcast(first, I32_VECTOR), _int_constant(16))
+    high_halves = builder.and_(builder.bitcast(second, I32_VECTOR), _int_constant(~0xFFFF))
+    return builder.bitcast(builder.or_(low_halves, high_halves), F32_VECTOR)
 
 
 def _bfloat16_to_float32(builder: IrBuilder, half_bits: IrValue) -> IrValue:
