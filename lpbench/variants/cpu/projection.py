@@ -62,11 +62,11 @@ from .vectors import (
     Vector,
     broadcast,
     emit_out_of_line,
-    float_from_bits,
-    float_to_bits,
+    get_lane,
     load,
     multiply_add,
     multiply_add_pairs,
+    pack_pairs,
     prefetch,
     primitive,
     read_float32,
@@ -282,9 +282,7 @@ def slots_per_row(head: RawHead) -> int:
 @kernel_helper
 def pack_bfloat16_pair(first: Any, second: Any) -> Any:
     """Return a slot that holds two float32 values as bfloat16. They must need no rounding."""
-    low_half = (float_to_bits(first) >> 16) & 0xFFFF
-    high_half = float_to_bits(second) & ~0xFFFF
-    return float_from_bits(high_half | low_half)
+    return get_lane(pack_pairs(broadcast(first), broadcast(second)), 0)
 
 
 @kernel_helper

@@ -50,14 +50,7 @@ from .projection import (
     pack_bfloat16_pair,
     slots_per_row,
 )
-from .vectors import (
-    broadcast,
-    load,
-    pack_pairs,
-    prefetch,
-    store,
-    take_next,
-)
+from .vectors import broadcast, load, pack_pairs, prefetch, store, take_next
 
 _FLOAT32_BYTES = 4
 _VECTOR_BYTES = LANES * _FLOAT32_BYTES
