@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from lpbench import Head, assert_equivalent, predict_peak, token_logprobs
-from lpbench.check import operation_named
 from lpbench.check.calling import LoadedVariant
 from lpbench.check.inputs import generate_inputs
-from lpbench.check.trial import Trial
-from lpbench.suite.cases import Case, TrainingSettings
+from lpbench.suite.cases import Case
 from lpbench.suite.specs import VariantSpec
 from lpbench.variants import TRAINING_VARIANTS
 from lpbench.variants.cuda.training import tiles
@@ -130,12 +128,12 @@ def test_fused_on_random_shapes(seed):
 
 @pytest.mark.parametrize(
     ("vocab", "width", "rows"),
-    [(1, 1, 1), (94, 17, 15), (97, 97, 17), (515, 300, 33), (3075, 40, 64), (700, 9, 1041)],
+    [(1, 1, 1), (94, 17, 15), (97, 97, 17), (515, 300, 33), (3075, 40, 64), (3075, 9, 1041)],
 )
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])
 def test_fused_with_pairs_of_bfloat16(vocab, width, rows, is_frozen, entropy, monkeypatch):
-    """The sizes leave a last token, column or panel without a partner."""
+    """An odd width leaves the last column without a partner."""
     monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", True)
     inputs = generate_inputs(Case(vocab, width, rows, 0, "bfloat16", bias=True), "cpu")
     inputs.hidden.requires_grad_()
@@ -145,43 +143,21 @@ def test_fused_with_pairs_of_bfloat16(vocab, width, rows, is_frozen, entropy, mo
     assert_equivalent("fused", *arguments, operation="training", entropy=entropy)
 
 
-def gradient_errors(name, uses_pairs, monkeypatch, **head_settings):
-    """Return the mean errors that a gate finds for the weight's and the hidden states' gradient."""
-    monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", uses_pairs)
-    case = Case(3200, 400, 40, 0, "bfloat16", training=TrainingSettings(), **head_settings)
-    operation = operation_named("training")
-    inputs = operation.inputs(case, "cpu")
-    spec = VariantSpec(name, name, operation="training", outputs=("logprobs", "entropy"))
-    trial = Trial(LoadedVariant(spec, FUNCTIONS[name]).bind(inputs), operation.settings(case))
-    accepted = trial.verify(operation.oracle(inputs, exact=True, kept_bytes=0))
-    means = {error.name: error.mean for error in accepted.error.others}
-    return means["weight gradient"], means["hidden gradient"]
+@pytest.mark.parametrize("name", ["fused", "fused, keeping"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_gradients_are_the_same_with_and_without_pairs_of_bfloat16(name, is_frozen, monkeypatch):
+    """Otherwise a baseline's accuracy from one CPU could fail the same code on another."""
+    inputs = generate_inputs(Case(3200, 400, 40, 0, "bfloat16"), "cpu")  # Its logits are exact.
+    leaves = [inputs.hidden.requires_grad_()]
+    if not is_frozen:
+        leaves.append(inputs.head.weight.requires_grad_())
 
-
-def test_pairs_of_bfloat16_are_at_least_as_accurate_as_autograd(monkeypatch):
-    weight_error, hidden_error = gradient_errors("fused", True, monkeypatch)
-    autograd_weight_error, autograd_hidden_error = gradient_errors("naive", False, monkeypatch)
-    assert weight_error <= autograd_weight_error
-    assert hidden_error < 0.9 * autograd_hidden_error  # This is what the remainders gain.
-
-
-def test_the_gradient_of_float32_logits_is_not_rounded_to_pairs(monkeypatch):
-    with_pairs = gradient_errors("fused", True, monkeypatch, logits_dtype="float32")
-    assert with_pairs == gradient_errors("fused", False, monkeypatch, logits_dtype="float32")
-
-
-def test_the_scored_tokens_keep_their_weight_gradients_with_pairs_of_bfloat16(monkeypatch):
-    """Without the anchors' remainders, the two would differ by 3 parts in 1,000."""
-    inputs = generate_inputs(Case(3200, 400, 40, 0, "bfloat16"), "cpu")
-    hidden, weight = inputs.hidden * 0.25, inputs.head.weight.requires_grad_()
-
-    def gradient(uses_pairs):
+    def gradients(uses_pairs):
         monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", uses_pairs)
-        logprobs, _ = token_logprobs(hidden, inputs.head, inputs.token_ids)
-        (whole,) = torch.autograd.grad(logprobs @ torch.linspace(1, 2, 40), weight)
-        return whole[inputs.token_ids].float()
+        logprobs, _ = FUNCTIONS[name](inputs.hidden, inputs.head, inputs.token_ids, 1.0, False)
+        return torch.autograd.grad(logprobs.sum(), leaves)
 
-    assert (gradient(True) - gradient(False)).norm() < 0.001 * gradient(False).norm()
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
 
 
 @pytest.mark.slow

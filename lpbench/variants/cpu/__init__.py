@@ -18,7 +18,7 @@ A call for training goes through these:
 3. `training_kernels.py` computes the logits (again with `projection.py`), the softmax's sums and
    the logits' gradients.
 4. `training_products.py` multiplies those gradients into the gradients of the weight and of the
-   hidden states. For bfloat16 on some CPUs, `gradient_pairs.py` first packs them two by two.
+   hidden states.
 
 Both kinds of call are built on `vectors.py` (the SIMD vector type), `compiling.py` (the decorators
 that compile and cache kernels) and `threads.py` (the thread pool).

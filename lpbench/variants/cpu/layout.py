@@ -51,7 +51,6 @@ RADIX_BITS = 11
 # In training, a thread takes a group of this many columns of the hidden states' gradient at a time.
 # A group must have the shape of a tile, because the same innermost loop writes both.
 GROUP_COLUMNS = TILE_TOKENS
-GROUP_PANEL_STRIDE = GROUP_COLUMNS * LANES
 # The weight's gradient is computed this many columns at a time, so that they stay in L2.
 WEIGHT_GRADIENT_COLUMNS = 4 * GROUP_COLUMNS
 CACHE_LINE_BYTES = 64
@@ -116,7 +115,6 @@ class RawHead(NamedTuple):
     # If true, the copies of the hidden states and weights that the projection multiplies hold two
     # bfloat16 values in the place of each float32.
     uses_bfloat16_pairs: bool
-    uses_gradient_pairs: bool  # This says the same of the products that give training's gradients.
 
 
 # What prompt logprobs use
@@ -182,14 +180,14 @@ class TrainingBlock(NamedTuple):
     inverse_temperatures: Float32Array  # [row]
     hidden_by_row: Float32Array  # the hidden states as [panel of rows, column, lane]
     # This second layout is empty unless the weight needs a gradient.
-    hidden_by_column: Float32Array  # the hidden states as [panel of columns, slot of rows, lane]
+    hidden_by_column: Float32Array  # the hidden states as [panel of columns, row, lane]
 
 
 class VocabSpan(NamedTuple):
     """A `VocabSpan` holds one value for each row of a block and each token of a span.
 
     The values are first logits, and then the factors by which the tokens' weights are multiplied
-    for the hidden states' gradient. `pair_tokens` may then pack those two to a slot.
+    for the hidden states' gradient.
     """
 
     first_token: int
@@ -202,7 +200,7 @@ class TrainingWorkspace(NamedTuple):
     """A `TrainingWorkspace` holds one thread's scratch memory."""
 
     counter_address: int  # The threads share this int64, from which they take task numbers.
-    staged_weights: Float32Array  # weights copied for a matrix product, or `pair_rows`'s remainders
+    staged_weights: Float32Array  # weights copied for a matrix product
     tile: Float32Array  # [panel, token, lane]
     scratch: Float32Array  # Each kernel has its own use for this.
 

@@ -270,12 +270,12 @@ def compute_span_gradients(
 
         if len(span.values):
             _copy_tile_to_span(workspace.tile, panels, tile_start, token_count, span)
+        if weight_target.out.address:
+            add_to_weight_gradient(
+                workspace, block, head.width, tile_start, token_count, weight_target
+            )
         if bias_target.out.address:
             _add_to_bias_gradient(workspace.tile, panels, tile_start, token_count, bias_target)
-        if weight_target.out.address:  # This comes last, since it may overwrite the tile.
-            add_to_weight_gradient(
-                workspace, head, block, first_token, tile_start, token_count, weight_target
-            )
         tile_start = take_next(workspace.counter_address) * TILE_TOKENS
 
 
@@ -372,7 +372,7 @@ def _copy_tile_to_span(
     tile: Float32Array, panels: int, tile_start: int, token_count: int, span: VocabSpan
 ) -> None:
     """Copy a tile to `span.values`, where it starts at the span's token number `tile_start`."""
-    # In float32, `add_to_hidden_gradient` sums over tokens in a loop that is unrolled by 2.
+    # `add_to_hidden_gradient` sums over tokens in a loop that is unrolled by `UNROLL`, which is 2.
     # So an odd number of tokens is padded with one token of zeros. With an even number,
     # `last_token` is a real token, and the copy below overwrites its zeros.
     last_token = round_up(token_count, UNROLL) - 1

@@ -19,7 +19,6 @@ from ..training.records import GradientCoefficients, InputGradients, SoftmaxSums
 from ..training.rows import IGNORED
 from .arithmetic import compute_normalisers, logits_to_logprobs
 from .buffers import TrainingBuffers, request_huge_pages
-from .gradient_pairs import pair_tokens
 from .layout import (
     LANES,
     NO_MATRIX,
@@ -42,12 +41,7 @@ from .training_kernels import (
     sum_span_invariantly,
     write_invariant_entropy,
 )
-from .training_products import (
-    add_to_hidden_gradient,
-    pack_block_by_column,
-    pack_block_by_row,
-    write_hidden_gradient,
-)
+from .training_products import add_to_hidden_gradient, pack_block, write_hidden_gradient
 
 _NO_RESCALING = np.empty(0, np.float32)
 
@@ -90,7 +84,8 @@ def run_forward(
                     runner.run(sum_span_invariantly, block, span, maxima, totals)
                 runner.run(add_span_to_sums, head, block, span, block_sums, needs_direction)
                 if needs_direction:
-                    runner.multiply_by_weight(block, span, block_sums.rescale_factors, direction)
+                    factors = block_sums.rescale_factors
+                    runner.run(add_to_hidden_gradient, head, block.rows, span, factors, direction)
 
             sums.maximum.numpy()[rows] = block_sums.maxima[: block.rows]
             sums.total.numpy()[rows] = block_sums.totals[: block.rows]
@@ -143,7 +138,8 @@ def run_backward(
                     _target(out.bias, accumulators.bias, span, block_index, block_count),
                 )
                 if out.hidden is not None:
-                    runner.multiply_by_weight(block, span, _NO_RESCALING, hidden_sums[block_index])
+                    sums = hidden_sums[block_index]
+                    runner.run(add_to_hidden_gradient, head, block.rows, span, _NO_RESCALING, sums)
 
         if out.hidden is not None:
             hidden_gradient = raw_matrix(out.hidden)
@@ -208,19 +204,7 @@ class _KernelRunner:
 
     def pack_hidden(self, block: TrainingBlock) -> None:
         """Copy the block's hidden states to the buffers, in place of the previous block's."""
-        hidden = raw_matrix(self._batch.hidden)
-        self.run(pack_block_by_row, hidden, self.head, block)
-        if len(block.hidden_by_column):
-            self.run(pack_block_by_column, hidden, self.head, block)
-
-    def multiply_by_weight(
-        self, block: TrainingBlock, span: VocabSpan, factors: Float32Array, sums: Float32Array
-    ) -> None:
-        """Add `span.values` @ weight to `sums`, after rescaling its rows by `factors` if given."""
-        if self.head.uses_gradient_pairs:
-            # What this adds to `sums` needs no rescaling, since it is 0 in the forward pass.
-            self.run(pair_tokens, self.head, block, span, sums)
-        self.run(add_to_hidden_gradient, self.head, block.rows, span, factors, sums)
+        self.run(pack_block, raw_matrix(self._batch.hidden), self.head, block)
 
     def vocab_spans(self) -> Iterator[VocabSpan]:
         """Yield the spans of the vocabulary in order. They all share one buffer of values."""

@@ -6,9 +6,6 @@ matrices as its operands. This file also has the copies into and out of the layo
 
 `layout.py` defines block, span, tile and panel. A *strip* is the piece of a result that one call to
 the microkernel computes, and a *group* is `GROUP_COLUMNS` consecutive columns of the hidden states.
-
-The operands are made of 32-bit *slots*. A slot holds one of the terms that are summed, or two if
-the head `uses_gradient_pairs`. `gradient_pairs.py` then rounds and packs G.
 """
 
 from .arithmetic import (
@@ -23,11 +20,9 @@ from .arithmetic import (
     write_vector,
 )
 from .compiling import kernel, kernel_helper
-from .gradient_pairs import add_remainders_times_hidden, pair_rows
 from .layout import (
     CACHE_LINE_BYTES,
     GROUP_COLUMNS,
-    GROUP_PANEL_STRIDE,
     LANES,
     NO_MATRIX,
     TILE_PANEL_STRIDE,
@@ -50,81 +45,48 @@ from .projection import (
     pack_bfloat16_pair,
     slots_per_row,
 )
-from .vectors import broadcast, load, pack_pairs, prefetch, store, take_next
+from .vectors import broadcast, load, prefetch, store, take_next
 
 _FLOAT32_BYTES = 4
 _VECTOR_BYTES = LANES * _FLOAT32_BYTES
 
 
 @kernel
-def pack_block_by_row(
+def pack_block(
     workspace: TrainingWorkspace, hidden: RawMatrix, head: RawHead, block: TrainingBlock
 ) -> None:
-    """Copy a block's hidden states to `block.hidden_by_row`, one panel to a thread at a time."""
+    """Copy a block's hidden states to `block.hidden_by_row` and `block.hidden_by_column`.
+
+    Rows and columns of padding become zero. The threads take one panel at a time.
+    """
+    panels = ceil_div(block.rows, LANES)
+    padded_rows = panels * LANES
+    padded_width = round_up(head.width, GROUP_COLUMNS)
+    # A slot holds one float32 column or two bfloat16 columns, as `projection.py` expects.
     padded_slots = round_up(slots_per_row(head), UNROLL)
     row_values = workspace.scratch
     panel = take_next(workspace.counter_address)
-    while panel < ceil_div(block.rows, LANES):
+    while panel < panels:
         for lane in range(LANES):
-            _read_padded_row(hidden, head.width, block, panel * LANES + lane, row_values)
+            row = panel * LANES + lane
+            copied_columns = 0
+            if row < block.rows:
+                copy_to_float32(hidden, block.row_indices[row], 0, head.width, row_values)
+                copied_columns = head.width
+            for column in range(copied_columns, padded_width):
+                row_values[column] = 0
+
             for slot in range(padded_slots):
                 if head.uses_bfloat16_pairs:
                     value = pack_bfloat16_pair(row_values[2 * slot], row_values[2 * slot + 1])
                 else:
                     value = row_values[slot]
                 block.hidden_by_row[(panel * padded_slots + slot) * LANES + lane] = value
+            if len(block.hidden_by_column):
+                for column in range(0, padded_width, LANES):
+                    offset = column * padded_rows + row * LANES
+                    store(block.hidden_by_column, offset, load(row_values, column))
         panel = take_next(workspace.counter_address)
-
-
-@kernel
-def pack_block_by_column(
-    workspace: TrainingWorkspace, hidden: RawMatrix, head: RawHead, block: TrainingBlock
-) -> None:
-    """Copy a block's hidden states to `block.hidden_by_column` [panel of columns, slot, lane].
-
-    A slot holds one row, or a pair of rows: one from an even panel, and the same lane of the next.
-    """
-    padded_width = round_up(head.width, GROUP_COLUMNS)
-    slots = _slots_per_column(head, block)
-    row_values = workspace.scratch
-    slot = take_next(workspace.counter_address)
-    while slot < slots:
-        out = block.hidden_by_column[slot * LANES :]
-        panel, lane = divmod(slot, LANES)
-        row = panel * _terms_per_slot(head) * LANES + lane
-        _read_padded_row(hidden, head.width, block, row, row_values)
-        for column in range(0, padded_width, LANES):
-            store(out, column * slots, load(row_values, column))
-        if head.uses_gradient_pairs:
-            _read_padded_row(hidden, head.width, block, row + LANES, row_values)
-            for column in range(0, padded_width, LANES):
-                pairs = pack_pairs(load(out, column * slots), load(row_values, column))
-                store(out, column * slots, pairs)
-        slot = take_next(workspace.counter_address)
-
-
-@kernel_helper
-def _read_padded_row(
-    hidden: RawMatrix, width: int, block: TrainingBlock, row: int, out: Float32Array
-) -> None:
-    """Copy one of the block's rows to `out`. Rows and columns of padding become zero."""
-    copied_columns = 0
-    if row < block.rows:
-        copy_to_float32(hidden, block.row_indices[row], 0, width, out)
-        copied_columns = width
-    for column in range(copied_columns, round_up(width, GROUP_COLUMNS)):
-        out[column] = 0
-
-
-@kernel_helper
-def _terms_per_slot(head: RawHead) -> int:
-    return 2 if head.uses_gradient_pairs else 1
-
-
-@kernel_helper
-def _slots_per_column(head: RawHead, block: TrainingBlock) -> int:
-    """Return the number of slots that a column of the block's hidden states fills, with padding."""
-    return ceil_div(block.rows, _terms_per_slot(head) * LANES) * LANES
 
 
 # The weight's gradient
@@ -143,28 +105,19 @@ _multiply_strip_over_rows = make_microkernel(
 @kernel_helper
 def add_to_weight_gradient(
     workspace: TrainingWorkspace,
-    head: RawHead,
     block: TrainingBlock,
-    first_token: int,
+    width: int,
     tile_start: int,
     token_count: int,
     target: GradientTarget,
 ) -> None:
     """Add G.T @ hidden to the weight's gradient, for the tile of G that is in `workspace.tile`.
 
-    The tile starts at `first_token`, which is row `tile_start` of `target`. It may be overwritten.
+    The tile's first token is row `tile_start` of `target`.
     """
-    slots = _slots_per_column(head, block)
-    remainders = workspace.staged_weights  # This product stages no weights, so that memory is free.
-    if head.uses_gradient_pairs:
-        pair_rows(workspace.tile, block, first_token, token_count, remainders)
-    for first_column in range(0, head.width, WEIGHT_GRADIENT_COLUMNS):
-        column_count = min(WEIGHT_GRADIENT_COLUMNS, head.width - first_column)
-        _multiply_over_rows(workspace, head, block, first_column, column_count, token_count)
-        if head.uses_gradient_pairs:
-            add_remainders_times_hidden(
-                remainders, block, slots, first_token, first_column, column_count, workspace.scratch
-            )
+    for first_column in range(0, width, WEIGHT_GRADIENT_COLUMNS):
+        column_count = min(WEIGHT_GRADIENT_COLUMNS, width - first_column)
+        _multiply_over_rows(workspace, block, first_column, column_count, token_count)
         previous = _matrix_from_column(target.previous, first_column)
         out = _matrix_from_column(target.out, first_column)
         for token in range(token_count):
@@ -175,28 +128,28 @@ def add_to_weight_gradient(
 @kernel_helper
 def _multiply_over_rows(
     workspace: TrainingWorkspace,
-    head: RawHead,
     block: TrainingBlock,
     first_column: int,
     column_count: int,
     token_count: int,
 ) -> None:
     """Fill `workspace.scratch` [panel of columns, token, lane] with columns of G.T @ hidden."""
-    slots = _slots_per_column(head, block)
+    rows = round_up(block.rows, LANES)
     # The hidden states of the next panels are prefetched, a little during each strip of the tile.
     prefetch_step = STRIP_PANELS * UNROLL * _VECTOR_BYTES * STRIP_TOKENS // TILE_TOKENS + 1
     for panel in range(0, ceil_div(column_count, LANES), STRIP_PANELS):
-        hidden = block.hidden_by_column[(first_column + panel * LANES) * slots :]
+        hidden = block.hidden_by_column[(first_column + panel * LANES) * rows :]
         out = workspace.scratch[panel * TILE_PANEL_STRIDE :]
         for offset in range(0, STRIP_PANELS * TILE_PANEL_STRIDE, LANES):
             store(out, offset, broadcast(0.0))
-        prefetch_address = hidden.ctypes.data + STRIP_PANELS * slots * _VECTOR_BYTES
+        prefetch_address = hidden.ctypes.data + STRIP_PANELS * rows * _VECTOR_BYTES
         for token in range(0, token_count, STRIP_TOKENS):
             strip = out[token * LANES :]
             gradients = workspace.tile[token * LANES :]
-            operands = (strip, gradients, hidden, slots * LANES, slots, head.uses_gradient_pairs)
-            _multiply_strip_over_rows(*operands, prefetch_address, prefetch_step)
-            prefetch_address += prefetch_step * slots // UNROLL
+            _multiply_strip_over_rows(
+                strip, gradients, hidden, rows * LANES, rows, prefetch_address, prefetch_step
+            )
+            prefetch_address += prefetch_step * rows // UNROLL
 
 
 @kernel_helper
@@ -243,10 +196,10 @@ def _write_row(
 
 # The hidden states' gradient
 
-# This many slots of each of a group's columns are copied from the weight at a time.
-_STAGED_SLOTS = 256
+# The weights of this many tokens are copied to float32 at a time, for one group of columns.
+_STAGED_TOKENS = 256
 
-# The sums run over tokens. The microkernel's scalars are the staged weights, [slot, column], with
+# The sums run over tokens. The microkernel's scalars are the staged weights, [token, column], with
 # columns in the role of its tokens. Its vectors are G.
 _multiply_strip_over_tokens = make_microkernel(
     STRIP_PANELS, token_stride=1, term_stride=GROUP_COLUMNS, iteration_stride=UNROLL * GROUP_COLUMNS
@@ -255,6 +208,7 @@ _multiply_one_panel_over_tokens = make_microkernel(
     1, token_stride=1, term_stride=GROUP_COLUMNS, iteration_stride=UNROLL * GROUP_COLUMNS
 )
 _STRIP_COLUMNS = STRIP_TOKENS
+_GROUP_PANEL_STRIDE = GROUP_COLUMNS * LANES
 
 
 @kernel
@@ -269,109 +223,84 @@ def add_to_hidden_gradient(
     """Add `span.values` @ weight to a block's `sums` [group, panel, column, lane].
 
     Each row of `sums` is first multiplied by its entry in `rescale_factors`, unless that array is
-    empty. The threads take one group at a time. A head that `uses_gradient_pairs` needs
-    `pair_tokens` to run first.
+    empty. The threads take one group at a time.
     """
     panels = ceil_div(rows, LANES)
-    staged_tokens = _STAGED_SLOTS * _terms_per_slot(head)
+    weight = head.weight
     group = take_next(workspace.counter_address)
     while group < ceil_div(head.width, GROUP_COLUMNS):
-        group_sums = sums[group * panels * GROUP_PANEL_STRIDE :]
+        group_sums = sums[group * panels * _GROUP_PANEL_STRIDE :]
         first_column = group * GROUP_COLUMNS
         column_count = min(GROUP_COLUMNS, head.width - first_column)
         if len(rescale_factors):
             for panel in range(panels):
                 factors = load(rescale_factors, panel * LANES)
                 for column in range(GROUP_COLUMNS):
-                    offset = panel * GROUP_PANEL_STRIDE + column * LANES
+                    offset = panel * _GROUP_PANEL_STRIDE + column * LANES
                     store(group_sums, offset, load(group_sums, offset) * factors)
 
-        for start in range(0, span.token_count, staged_tokens):
+        for start in range(0, span.token_count, _STAGED_TOKENS):
             first_token = span.first_token + start
-            token_count = min(staged_tokens, span.token_count - start)
-            depth = round_up(ceil_div(token_count, _terms_per_slot(head)), UNROLL)
-            _stage_group(workspace, head, first_token, token_count, first_column, depth)
+            token_count = min(_STAGED_TOKENS, span.token_count - start)
+            # Copy the weights to float32, with zeros for the tokens and columns of padding.
+            for token in range(round_up(token_count, UNROLL)):
+                staged_row = workspace.staged_weights[token * GROUP_COLUMNS :]
+                copied_columns = column_count if token < token_count else 0
+                copy_to_float32(
+                    weight, first_token + token, first_column, copied_columns, staged_row
+                )
+                for column in range(copied_columns, GROUP_COLUMNS):
+                    staged_row[column] = 0
             _multiply_over_tokens(
                 workspace.staged_weights,
-                head,
                 span,
-                start // _terms_per_slot(head),
-                depth,
+                start,
+                token_count,
                 panels,
                 column_count,
                 group_sums,
-                address_of(head.weight, first_token + staged_tokens, first_column),
+                weight,
+                address_of(weight, first_token + _STAGED_TOKENS, first_column),
             )
         group = take_next(workspace.counter_address)
 
 
 @kernel_helper
-def _stage_group(
-    workspace: TrainingWorkspace,
-    head: RawHead,
-    first_token: int,
-    token_count: int,
-    first_column: int,
-    depth: int,
-) -> None:
-    """Fill `depth` slots of `workspace.staged_weights` with a group's weights for these tokens.
-
-    Tokens and columns of padding become zero.
-    """
-    column_count = min(GROUP_COLUMNS, head.width - first_column)
-    for token in range(depth * _terms_per_slot(head)):
-        is_second_of_pair = head.uses_gradient_pairs and token % 2 == 1
-        slot = token // 2 if head.uses_gradient_pairs else token
-        staged_row = workspace.staged_weights[slot * GROUP_COLUMNS :]
-        row_values = workspace.scratch if is_second_of_pair else staged_row
-        copied_columns = column_count if token < token_count else 0
-        copy_to_float32(head.weight, first_token + token, first_column, copied_columns, row_values)
-        for column in range(copied_columns, GROUP_COLUMNS):
-            row_values[column] = 0
-        if is_second_of_pair:
-            for column in range(0, GROUP_COLUMNS, LANES):
-                pairs = pack_pairs(load(staged_row, column), load(row_values, column))
-                store(staged_row, column, pairs)
-
-
-@kernel_helper
 def _multiply_over_tokens(
     staged_weights: Float32Array,
-    head: RawHead,
     span: VocabSpan,
-    first_slot: int,
-    depth: int,
+    start: int,
+    token_count: int,
     panels: int,
     column_count: int,
     group_sums: Float32Array,
+    weight: RawMatrix,
     next_weights_address: int,
 ) -> None:
-    """Add `depth` slots of the span's values, from `first_slot` on, times `staged_weights`.
+    """Add the span's values from its token number `start` on, times `staged_weights`, to a group.
 
-    Meanwhile, prefetch the values of the next panels, and the rows of the weight that will be
-    staged next, from `next_weights_address` on. Each strip prefetches an equal share of both.
+    Meanwhile, prefetch the values of the next panels, and the rows of `weight` that will be staged
+    next, which begin at `next_weights_address`. Each strip prefetches an equal share of both.
     """
-    weight = head.weight
-    staged_tokens = _STAGED_SLOTS * _terms_per_slot(head)
+    depth = round_up(token_count, UNROLL)
     strips_across = ceil_div(column_count, _STRIP_COLUMNS)
     strip_count = ceil_div(panels, STRIP_PANELS) * strips_across
     prefetch_step = ceil_div(STRIP_PANELS * UNROLL * _VECTOR_BYTES, strips_across)
-    prefetched_per_strip = ceil_div(staged_tokens, strip_count)
+    prefetched_per_strip = ceil_div(_STAGED_TOKENS, strip_count)
     group_bytes = GROUP_COLUMNS * element_bytes(weight.dtype_code)
     prefetched_tokens = 0
     for panel in range(0, panels, STRIP_PANELS):
-        values = span.values[panel * span.panel_stride + first_slot * LANES :]
+        values = span.values[panel * span.panel_stride + start * LANES :]
         prefetch_address = values.ctypes.data + STRIP_PANELS * span.panel_stride * _FLOAT32_BYTES
         for column in range(0, column_count, _STRIP_COLUMNS):
-            prefetch_end = min(prefetched_tokens + prefetched_per_strip, staged_tokens)
+            prefetch_end = min(prefetched_tokens + prefetched_per_strip, _STAGED_TOKENS)
             for token in range(prefetched_tokens, prefetch_end):
                 for offset in range(0, group_bytes, CACHE_LINE_BYTES):
                     prefetch(next_weights_address + token * weight.row_stride_bytes + offset)
             prefetched_tokens = prefetch_end
 
-            strip = group_sums[panel * GROUP_PANEL_STRIDE + column * LANES :]
-            weights = staged_weights[column:]
-            operands = (strip, weights, values, span.panel_stride, depth, head.uses_gradient_pairs)
+            strip = group_sums[panel * _GROUP_PANEL_STRIDE + column * LANES :]
+            operands = (strip, staged_weights[column:], values, span.panel_stride, depth)
             if panel + STRIP_PANELS <= panels:
                 _multiply_strip_over_tokens(*operands, prefetch_address, prefetch_step)
             else:
@@ -395,7 +324,7 @@ def write_hidden_gradient(
     while panel < panels:
         for lane in range(min(LANES, rows - panel * LANES)):
             for group in range(ceil_div(width, GROUP_COLUMNS)):
-                row_sums = sums[(group * panels + panel) * GROUP_PANEL_STRIDE + lane :]
+                row_sums = sums[(group * panels + panel) * _GROUP_PANEL_STRIDE + lane :]
                 for column in range(GROUP_COLUMNS):
                     row_values[group * GROUP_COLUMNS + column] = row_sums[column * LANES]
             _write_row(row_values, LANES, width, NO_MATRIX, out, row_indices[panel * LANES + lane])

@@ -81,7 +81,6 @@ VECTOR = _NumbaVectorType()
 ARRAY = types.float32[::1]
 INTEGER = types.int64
 FLOAT = types.float32
-BOOLEAN = types.boolean
 VOID = types.void
 
 
@@ -112,21 +111,6 @@ def primitive(signature: Any, implements: Any = None) -> Callable[[Callable[...,
         return function
 
     return register
-
-
-def emit_out_of_line(
-    builder: IrBuilder, emit: Callable[..., None], operands: list[IrValue]
-) -> None:
-    """Emit `emit(builder, *operands)` as a function that LLVM will not inline, and a call to it."""
-    function_type = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-    name = builder.module.get_unique_name("out_of_line")
-    function = ir.Function(builder.module, function_type, name)
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    inner_builder = ir.IRBuilder(function.append_basic_block())
-    emit(inner_builder, *function.args)
-    inner_builder.ret_void()
-    builder.call(function, operands)
 
 
 def _call_intrinsic(
@@ -193,12 +177,11 @@ def multiply_add(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrVa
     return _call_intrinsic(builder, f"llvm.fmuladd.v{LANES}f32", F32_VECTOR, x, y, z)
 
 
-@primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def multiply_add_pairs(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
-    """Return `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
+    """Emit `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
 
-    The sum is in float32. Without `HAS_FAST_BFLOAT16_PAIRS` this takes two steps, which gains
-    nothing but lets the tests run the kernels for pairs anywhere.
+    The sum is in float32. Only other primitives call this. Without `HAS_FAST_BFLOAT16_PAIRS` it
+    takes two steps, which gains nothing but lets the tests run the kernels for pairs anywhere.
     """
     x_pairs = builder.bitcast(x, I32_VECTOR)
     y_pairs = builder.bitcast(y, I32_VECTOR)
@@ -317,14 +300,6 @@ def round_to_bfloat16(builder: IrBuilder, x: IrValue) -> IrValue:
     rounded_bits = builder.and_(builder.add(bits, increment), _int_constant(~0xFFFF))
     is_nan = builder.fcmp_unordered("uno", x, x)
     return builder.select(is_nan, x, builder.bitcast(rounded_bits, F32_VECTOR))
-
-
-@primitive(VECTOR(VECTOR, VECTOR))
-def pack_pairs(builder: IrBuilder, first: IrValue, second: IrValue) -> IrValue:
-    """Put two values into each lane as a pair of bfloat16. They must need no rounding."""
-    low_halves = builder.lshr(builder.bitcast(first, I32_VECTOR), _int_constant(16))
-    high_halves = builder.and_(builder.bitcast(second, I32_VECTOR), _int_constant(~0xFFFF))
-    return builder.bitcast(builder.or_(low_halves, high_halves), F32_VECTOR)
 
 
 def _bfloat16_to_float32(builder: IrBuilder, half_bits: IrValue) -> IrValue:
