@@ -43,9 +43,11 @@ ALLOWANCE_FACTOR = 1.75
 OVERTIME_FACTOR = 5
 # Other undecided jobs stop at this fraction of the allowance, leaving the rest to blocking jobs.
 TOLERABLE_SHARE = 0.75
-# A job that is still undecided after this many pairs gets more samples from each further pair.
-# With the usual sampling, its looks would run out long before the overtime does.
+# A job that is still undecided after this many pairs gets more samples from each further pair, if
+# its remaining pairs would still end before its deadline. More pairs are worth more than longer
+# ones, since no sampling removes the differences between processes.
 PAIRS_BEFORE_LONG_SAMPLING = 10
+MAX_PAIRS = LOOKS[-1] + CONFIRMING_PAIRS
 
 
 class _Need(Enum):
@@ -73,7 +75,7 @@ def time_paired(
     def is_worth_timing(job: ScheduledJob, need: _Need) -> bool:
         return base.is_ok(job) and new.is_ok(job) and deadlines.has_time_for(need)
 
-    for process in range(LOOKS[-1] + CONFIRMING_PAIRS):
+    for process in range(MAX_PAIRS):
         if process == LOOKS[0]:
             deadlines.apply_default_allowance()
         needs = _InterimVerdict(jobs, base, new).needs(process)
@@ -85,7 +87,8 @@ def time_paired(
         for job in pending:
             if is_due(new, job, process) and is_worth_timing(job, needs[job.key]):
                 timed_jobs = [TimedJob(side, job) for side in sides]
-                sampling = _choose_sampling(timed_jobs, process)
+                seconds_per_job = deadlines.seconds_left(needs[job.key]) / len(pending)
+                sampling = _choose_sampling(timed_jobs, process, seconds_per_job)
                 time_in_turns(timed_jobs, process, sampling, paired=True)
                 save()
             steps_done += 1
@@ -99,11 +102,17 @@ def time_paired(
     time_alone(without_partner, new, LOOKS[0], allowance, observer, save)
 
 
-def _choose_sampling(timed_jobs: list[TimedJob], process: int) -> Sampling:
-    """Return how long the pair numbered `process` should take samples of a job."""
+def _choose_sampling(timed_jobs: list[TimedJob], process: int, seconds_left: float) -> Sampling:
+    """Return how long the pair numbered `process` should take samples of a job.
+
+    `seconds_left` is the job's share of the time until its deadline.
+    """
     if process < SCREEN_PAIRS and is_same_code(*(timed.measurement for timed in timed_jobs)):
         return SCREEN_SAMPLING
-    return USUAL_SAMPLING if process < PAIRS_BEFORE_LONG_SAMPLING else LONG_SAMPLING
+    seconds_needed = (MAX_PAIRS - process) * len(timed_jobs) * LONG_SAMPLING.seconds
+    if process >= PAIRS_BEFORE_LONG_SAMPLING and seconds_needed < seconds_left:
+        return LONG_SAMPLING
+    return USUAL_SAMPLING
 
 
 def _pairs_until_next_look(process: int) -> int:
@@ -146,12 +155,14 @@ class _Deadlines:
         # With `--lenient`, an undecided job does not block the gate, so it gets no overtime.
         self._blocking_seconds = seconds if self._lenient else OVERTIME_FACTOR * seconds
 
+    def seconds_left(self, need: _Need) -> float:
+        deadline = self._tolerable_seconds if need is _Need.TOLERABLE else self._blocking_seconds
+        return deadline - self._allowance.elapsed_seconds()
+
     def has_time_for(self, need: _Need) -> bool:
-        if need is _Need.BLOCKING:
-            return self._allowance.elapsed_seconds() < self._blocking_seconds
-        if need is _Need.TOLERABLE:
-            return self._allowance.elapsed_seconds() < self._tolerable_seconds
-        return need is _Need.ALWAYS
+        if need is _Need.NONE:
+            return False
+        return need is _Need.ALWAYS or self.seconds_left(need) > 0
 
 
 class _InterimVerdict:

@@ -136,7 +136,7 @@ def time_in_turns(
             _restart_workers(timed_jobs)
             if paired and failure.fault.status == "oom":
                 # The other side's worker may have held the memory.
-                _time_one_at_a_time(timed_jobs, process)
+                _time_one_at_a_time(timed_jobs, process, sampling)
                 return
             side, job = failure.timed
             side.mark_failed(job, failure.fault.status, f"while being timed: {failure.fault}")
@@ -145,9 +145,9 @@ def time_in_turns(
         timed_jobs = [timed for timed in timed_jobs if timed.side.is_ok(timed.job)]
 
 
-def _time_one_at_a_time(timed_jobs: list[TimedJob], process: int) -> None:
+def _time_one_at_a_time(timed_jobs: list[TimedJob], process: int, sampling: Sampling) -> None:
     for timed in timed_jobs:
-        time_in_turns([timed], process)
+        time_in_turns([timed], process, sampling)
         timed.side.timers.stop()
 
 

@@ -13,7 +13,7 @@ from lpbench.runner.options import Observer
 from lpbench.runner.paired_timing import time_paired
 from lpbench.runner.schedule import ScheduledJob, cases_of_other_shards, estimate_cost
 from lpbench.runner.side import Side
-from lpbench.runner.timing_pass import TimeAllowance
+from lpbench.runner.timing_pass import LONG_SAMPLING, USUAL_SAMPLING, TimeAllowance
 from lpbench.runs.measurement import Measurement
 from lpbench.runs.run import SuitePart
 from lpbench.suite.cases import Case
@@ -171,6 +171,26 @@ def test_noisy_jobs_are_sampled_for_long_enough_to_be_judged():
         base, run = pair_of(timing.base_measurements, timing.measurements, metrics=("latency",))
         exit_codes.append(judge(base, run).exit_code)
     assert exit_codes.count(1) >= 9
+
+
+@pytest.mark.parametrize(
+    ("job_count", "allowance_seconds", "sampling"),
+    [
+        pytest.param(2, None, LONG_SAMPLING, id="time to spare"),
+        pytest.param(12, None, USUAL_SAMPLING, id="too many jobs for the overtime"),
+        pytest.param(2, 30, USUAL_SAMPLING, id="a short allowance"),
+    ],
+)
+def test_long_sampling_never_takes_the_place_of_pairs(job_count, allowance_seconds, sampling):
+    generator = random.Random(0)
+
+    def script(side, rows):  # The slowdown equals the limit, so it is hard to decide.
+        return Sample(0.012 if side == "base" else 0.0126 * generator.lognormvariate(0, 0.1))
+
+    timing = time_scripted(script, jobs_of(job_count), allowance_seconds, strict=True)
+    measurement = max(timing.measurements, key=process_count)
+    assert measurement.processes.count(10) == pytest.approx(sampling.seconds / 0.012, abs=1.5)
+    assert process_count(measurement) >= 64
 
 
 def test_the_sides_alternate_and_take_turns_to_go_first():
