@@ -181,3 +181,28 @@ def test_a_full_sort_is_exact_however_wide_its_buckets_are_for_the_row(outlier, 
     weight[5] = outlier
     ids, _, _ = fused(torch.ones(1, 1), Head(weight), torch.tensor([0]), -1)
     assert ids[0, 1:].tolist() == weight[:, 0].sort(descending=True, stable=True).indices.tolist()
+
+
+@pytest.mark.parametrize("vocab", [32_767, 32_768, 70_001])
+@pytest.mark.parametrize("k", [20_000, -1])
+@pytest.mark.parametrize("outlier", [0.0, -0.0, -math.inf, 3e38, -3e38])
+def test_a_sort_of_bfloat16_logits_is_exact(vocab, k, outlier):
+    """From a vocab of 32,768 on, these rows take the counting sort."""
+    weight = torch.randn(vocab, 1, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight[1::50] = 0.0
+    weight[2::50] = outlier
+    hidden = torch.tensor([[1.0], [0.3]], dtype=torch.bfloat16)
+    call = hidden, Head(weight), torch.tensor([0, 7]), k
+    ids, logprobs, _ = fused(*call)
+    logits = call[1].logits(hidden).float()
+    expected_ids = logits.sort(descending=True, stable=True).indices[:, : ids.shape[1] - 1]
+    assert torch.equal(ids[:, 1:].long(), expected_ids)
+    torch.testing.assert_close(logprobs[:, 1:], logits.log_softmax(1).gather(1, expected_ids))
+
+
+def test_a_sort_of_bfloat16_logits_with_nan_still_lists_every_token():
+    weight = torch.randn(40_000, 1, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight[9] = math.nan
+    ids, logprobs, _ = fused(torch.ones(1, 1).bfloat16(), Head(weight), torch.tensor([0]), -1)
+    assert logprobs.isnan().all()
+    assert ids[0, 1:].sort().values.tolist() == list(range(40_000))

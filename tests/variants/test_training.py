@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from lpbench import Head, assert_equivalent, predict_peak, token_logprobs
+from lpbench.check import operation_named
 from lpbench.check.calling import LoadedVariant
 from lpbench.check.inputs import generate_inputs
-from lpbench.suite.cases import Case
+from lpbench.check.trial import Trial
+from lpbench.suite.cases import Case, TrainingSettings
 from lpbench.suite.specs import VariantSpec
 from lpbench.variants import TRAINING_VARIANTS
 from lpbench.variants.cuda.training import tiles
@@ -133,7 +135,7 @@ def test_fused_on_random_shapes(seed):
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])
 def test_fused_with_pairs_of_bfloat16(vocab, width, rows, is_frozen, entropy, monkeypatch):
-    """An odd width leaves the last column without a partner."""
+    """The sizes leave a last token, column or panel without a partner."""
     monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", True)
     inputs = generate_inputs(Case(vocab, width, rows, 0, "bfloat16", bias=True), "cpu")
     inputs.hidden.requires_grad_()
@@ -143,21 +145,68 @@ def test_fused_with_pairs_of_bfloat16(vocab, width, rows, is_frozen, entropy, mo
     assert_equivalent("fused", *arguments, operation="training", entropy=entropy)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x: x.T.contiguous().T,
+        lambda x: x.repeat_interleave(2, 1)[:, ::2],
+        lambda x: torch.cat([x, x], 1)[:, x.shape[1] :],
+    ],
+    ids=["column-major", "gaps between columns", "gaps between rows"],
+)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_strided_inputs_with_pairs_of_bfloat16(layout, is_frozen, monkeypatch):
+    monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", True)
+    inputs = generate_inputs(Case(515, 97, 33, 0, "bfloat16", values="full"), "cpu")
+    hidden = layout(inputs.hidden).requires_grad_()
+    head = Head(layout(inputs.head.weight).requires_grad_(not is_frozen))
+    assert_equivalent("fused", hidden, head, inputs.token_ids, operation="training")
+
+
+def gradient_errors(name, uses_pairs, monkeypatch, **case_settings):
+    """Return the mean errors that a gate finds for the weight's and the hidden states' gradient."""
+    monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", uses_pairs)
+    case = Case(3200, 400, 40, 0, "bfloat16", training=TrainingSettings(), **case_settings)
+    operation = operation_named("training")
+    inputs = operation.inputs(case, "cpu")
+    spec = VariantSpec(name, name, operation="training", outputs=("logprobs", "entropy"))
+    trial = Trial(LoadedVariant(spec, FUNCTIONS[name]).bind(inputs), operation.settings(case))
+    accepted = trial.verify(operation.oracle(inputs, exact=True, kept_bytes=0))
+    means = {error.name: error.mean for error in accepted.error.others}
+    return means["weight gradient"], means["hidden gradient"]
+
+
+@pytest.mark.parametrize("name", ["fused", "fused, keeping"])
+def test_gradients_are_as_accurate_with_pairs_of_bfloat16_as_without(name, monkeypatch):
+    """Otherwise a baseline's accuracy from one CPU could fail the same code on another."""
+    with_pairs = gradient_errors(name, True, monkeypatch)
+    assert with_pairs == pytest.approx(gradient_errors(name, False, monkeypatch), rel=0.01)
+
+
+def test_bfloat16_gradients_are_more_accurate_than_autograd(monkeypatch):
+    """The gain comes from the large terms, which `fused` does not round."""
+    weight_error, hidden_error = gradient_errors("fused", True, monkeypatch)
+    autograd_weight_error, autograd_hidden_error = gradient_errors("naive", False, monkeypatch)
+    assert weight_error < 0.8 * autograd_weight_error
+    assert hidden_error < 0.8 * autograd_hidden_error
+
+
 @pytest.mark.parametrize("name", ["fused", "fused, keeping"])
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_gradients_are_the_same_with_and_without_pairs_of_bfloat16(name, is_frozen, monkeypatch):
-    """Otherwise a baseline's accuracy from one CPU could fail the same code on another."""
-    inputs = generate_inputs(Case(3200, 400, 40, 0, "bfloat16"), "cpu")  # Its logits are exact.
-    leaves = [inputs.hidden.requires_grad_()]
-    if not is_frozen:
-        leaves.append(inputs.head.weight.requires_grad_())
+def test_the_gradient_of_float32_logits_is_not_rounded(name, is_frozen, monkeypatch):
+    """Flat logits have few large terms, so rounding the others would change many of the results."""
+    monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", True)
+    inputs = generate_inputs(Case(1000, 64, 100, 0, "bfloat16"), "cpu")
 
-    def gradients(uses_pairs):
-        monkeypatch.setattr("lpbench.variants.cpu.projection.HAS_FAST_BFLOAT16_PAIRS", uses_pairs)
-        logprobs, _ = FUNCTIONS[name](inputs.hidden, inputs.head, inputs.token_ids, 1.0, False)
-        return torch.autograd.grad(logprobs.sum(), leaves)
+    def gradient(dtype):
+        hidden = (inputs.hidden / 16).to(dtype).requires_grad_()
+        weight = inputs.head.weight.detach().to(dtype).requires_grad_(not is_frozen)
+        head = Head(weight, logits_dtype=torch.float32)
+        logprobs, _ = FUNCTIONS[name](hidden, head, inputs.token_ids, 1.0, False)
+        return torch.autograd.grad(logprobs.sum(), hidden if is_frozen else weight)[0]
 
-    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
+    differs = gradient(torch.bfloat16) != gradient(torch.float32).bfloat16()
+    assert differs.float().mean() < 0.001
 
 
 @pytest.mark.slow

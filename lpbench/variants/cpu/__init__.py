@@ -14,11 +14,11 @@ A call for prompt logprobs goes through these files:
 A call for training goes through these:
 
 1. `driver.py` and `buffers.py`, as above.
-2. `training_passes.py` loops over blocks of rows and spans of the vocabulary, forward and backward.
-3. `training_kernels.py` computes the logits (again with `projection.py`), the softmax's sums and
-   the logits' gradients.
+2. `training_passes.py` loops over blocks of rows, forward and backward.
+3. `training_kernels.py` sweeps the vocabulary, on threads that `tasks.py` keeps in step. It
+   computes the logits (again with `projection.py`), the softmax's sums and the logits' gradients.
 4. `training_products.py` multiplies those gradients into the gradients of the weight and of the
-   hidden states.
+   hidden states. For bfloat16, `gradient_rounding.py` first rounds them.
 
 Both kinds of call are built on `vectors.py` (the SIMD vector type), `compiling.py` (the decorators
 that compile and cache kernels) and `threads.py` (the thread pool).

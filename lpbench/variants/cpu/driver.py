@@ -67,11 +67,13 @@ def is_torch_mm_faster(logits_dtype: torch.dtype, rows: int) -> bool:
 
 @functools.cache
 def _has_native_product(dtype: torch.dtype) -> bool:
-    """Return whether torch can multiply this half-precision dtype with the CPU's instructions."""
+    """Return whether torch multiplies this dtype with instructions that our kernels do not use."""
     # Older versions of torch cannot list the CPU's features.
     if not hasattr(torch.cpu, "get_capabilities") or not torch.backends.mkldnn.is_available():
         return False
     capabilities = torch.cpu.get_capabilities()
+    if capabilities.get("sse4a"):  # On AMD's CPUs, our kernels multiply pairs of bfloat16 too.
+        return False
     return any(capabilities.get(feature) for feature in _NATIVE_PRODUCT_FEATURES.get(dtype, ()))
 
 

@@ -51,8 +51,12 @@ RADIX_BITS = 11
 # In training, a thread takes a group of this many columns of the hidden states' gradient at a time.
 # A group must have the shape of a tile, because the same innermost loop writes both.
 GROUP_COLUMNS = TILE_TOKENS
+GROUP_PANEL_STRIDE = GROUP_COLUMNS * LANES
 # The weight's gradient is computed this many columns at a time, so that they stay in L2.
 WEIGHT_GRADIENT_COLUMNS = 4 * GROUP_COLUMNS
+# A term of a gradient is *large* if its magnitude, times this number, exceeds the sum of all the
+# terms' magnitudes. So a sum has at most this many large terms.
+MAX_LARGE_TERMS = 8
 CACHE_LINE_BYTES = 64
 
 # Compiled code cannot use a `torch.dtype`, so it gets one of these codes.
@@ -115,6 +119,8 @@ class RawHead(NamedTuple):
     # If true, the copies of the hidden states and weights that the projection multiplies hold two
     # bfloat16 values in the place of each float32.
     uses_bfloat16_pairs: bool
+    rounds_gradients: bool  # If true, training rounds the logits' gradient to bfloat16.
+    uses_gradient_pairs: bool  # This is true if both of the above are.
 
 
 # What prompt logprobs use
@@ -180,14 +186,14 @@ class TrainingBlock(NamedTuple):
     inverse_temperatures: Float32Array  # [row]
     hidden_by_row: Float32Array  # the hidden states as [panel of rows, column, lane]
     # This second layout is empty unless the weight needs a gradient.
-    hidden_by_column: Float32Array  # the hidden states as [panel of columns, row, lane]
+    hidden_by_column: Float32Array  # the hidden states as [panel of columns, slot of rows, lane]
 
 
 class VocabSpan(NamedTuple):
     """A `VocabSpan` holds one value for each row of a block and each token of a span.
 
     The values are first logits, and then the factors by which the tokens' weights are multiplied
-    for the hidden states' gradient.
+    for the hidden states' gradient. `round_span` may then pack those two to a slot.
     """
 
     first_token: int
@@ -196,11 +202,41 @@ class VocabSpan(NamedTuple):
     panel_stride: int
 
 
+class VocabSpans(NamedTuple):
+    """`VocabSpans` describes consecutive spans, which take turns in one buffer of values."""
+
+    boundaries: Int64Array  # Span i has the tokens from boundaries[i] up to boundaries[i + 1].
+    values: Float32Array
+    panel_stride: int
+
+
+class RemainderList(NamedTuple):
+    """A `RemainderList` holds what rounding to pairs dropped from a tile's large terms."""
+
+    factors: Float32Array  # Each is a pair of bfloat16: the remainder, and 0 for the other row.
+    slots: Int32Array  # the slot that holds the remainder's row
+    tokens: Int32Array  # the remainder's token, counted from the start of the tile
+
+
+NO_TICKET = -1
+
+
+class TaskQueue(NamedTuple):
+    """A `TaskQueue` holds the counters with which `tasks.py` gives one thread its tasks."""
+
+    threads: int
+    tickets_drawn: Int64Array  # [1], which the threads share
+    tasks_finished: Int64Array  # [1], which the threads share
+    ticket: Int64Array  # [1], the ticket that this thread holds, or `NO_TICKET`
+    earlier_tasks: Int64Array  # [1], the number of tasks in the steps that this thread has left
+
+
 class TrainingWorkspace(NamedTuple):
     """A `TrainingWorkspace` holds one thread's scratch memory."""
 
-    counter_address: int  # The threads share this int64, from which they take task numbers.
+    queue: TaskQueue
     staged_weights: Float32Array  # weights copied for a matrix product
+    remainders: RemainderList  # This shares the memory of `staged_weights`.
     tile: Float32Array  # [panel, token, lane]
     scratch: Float32Array  # Each kernel has its own use for this.
 
@@ -215,8 +251,20 @@ class BlockSums(NamedTuple):
     totals: Float64Array  # [row], the sum of exp(x)
     weighted_totals: Float64Array  # [row], the sum of x * exp(x), for the entropy
     chosen_logits: Float32Array  # [row, K]
-    # When a span raises a row's maximum, the sums over the earlier spans shrink by this factor.
-    rescale_factors: Float32Array  # [row]
+
+
+class HiddenGradientSums(NamedTuple):
+    """`HiddenGradientSums` holds a block's running sums for the hidden states' gradient."""
+
+    values: Float32Array  # [group, panel, column, lane]. It is empty if no gradient is needed.
+    magnitudes: Float32Array  # [row], the sum of the magnitudes of the span values so far
+
+
+class InvariantSums(NamedTuple):
+    """`InvariantSums` holds each span's own sums, for `batch_invariant`. Otherwise it is empty."""
+
+    maxima: Float32Array  # [span, row]
+    totals: Float64Array  # [span, row]
 
 
 class BlockGradientTerms(NamedTuple):
@@ -237,7 +285,7 @@ class BlockGradientTerms(NamedTuple):
 class GradientTarget(NamedTuple):
     """A `GradientTarget` says where a block adds its term of the weight's or the bias's gradient.
 
-    Row 0 of both matrices belongs to the first token of the span.
+    Row 0 of both matrices belongs to the first token that the kernel works on.
     """
 
     previous: RawMatrix  # This is the sum over the earlier blocks, or `NO_MATRIX` for the first.

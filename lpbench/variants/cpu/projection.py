@@ -12,6 +12,7 @@ one column as a float32, or two columns as bfloat16 if the head `uses_bfloat16_p
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ from .layout import (
 )
 from .vectors import (
     ARRAY,
+    BOOLEAN,
     F32_VECTOR,
     HAS_AVX512,
     HAS_FAST_BFLOAT16_PAIRS,
@@ -59,11 +61,12 @@ from .vectors import (
     IrValue,
     Vector,
     broadcast,
-    float_from_bits,
-    float_to_bits,
+    emit_out_of_line,
+    get_lane,
     load,
     multiply_add,
     multiply_add_pairs,
+    pack_pairs,
     prefetch,
     primitive,
     read_float32,
@@ -86,6 +89,9 @@ _DOT_PRODUCT_PREFETCH_BYTES = 1024
 def raw_head(head: Head, hidden: Tensor) -> RawHead:
     """Describe a head for the kernels that will multiply it with `hidden`."""
     is_bfloat16 = hidden.dtype == torch.bfloat16 and head.weight.dtype == torch.bfloat16
+    uses_pairs = HAS_FAST_BFLOAT16_PAIRS and is_bfloat16
+    # The logits' gradient has the logits' dtype, as in autograd, so float32 is not rounded.
+    rounds_gradients = is_bfloat16 and dtype_of_logits(head) == torch.bfloat16
     return RawHead(
         weight=raw_matrix(head.weight),
         bias=raw_matrix(head.bias),
@@ -93,7 +99,9 @@ def raw_head(head: Head, hidden: Tensor) -> RawHead:
         softcap=float(head.softcap or 0),
         scale=float(head.scale),
         logits_dtype_code=DTYPE_CODES[dtype_of_logits(head)],
-        uses_bfloat16_pairs=HAS_FAST_BFLOAT16_PAIRS and is_bfloat16,
+        uses_bfloat16_pairs=uses_pairs,
+        rounds_gradients=rounds_gradients,
+        uses_gradient_pairs=uses_pairs and rounds_gradients,
     )
 
 
@@ -143,12 +151,8 @@ def multiply_in_panels(
             for token in range(0, token_count, STRIP_TOKENS):
                 strip = tile[panel * TILE_PANEL_STRIDE + token * LANES :]
                 weights = staged_weights[token * CHUNK_COLUMNS :]
-                operands = (strip, weights, hidden, panel_stride, depth)
-                if head.uses_bfloat16_pairs and is_full_strip:
-                    _multiply_strip_of_pairs(*operands, prefetch_address, prefetch_step)
-                elif head.uses_bfloat16_pairs:
-                    _multiply_one_panel_of_pairs(*operands, prefetch_address, prefetch_step)
-                elif is_full_strip:
+                operands = (strip, weights, hidden, panel_stride, depth, head.uses_bfloat16_pairs)
+                if is_full_strip:
                     _multiply_strip(*operands, prefetch_address, prefetch_step)
                 else:
                     _multiply_one_panel(*operands, prefetch_address, prefetch_step)
@@ -162,7 +166,6 @@ def make_microkernel(
     unroll: int = UNROLL,
     term_stride: int = 1,
     iteration_stride: int = UNROLL,
-    emit_multiply_add: Callable[..., IrValue] = multiply_add,
 ) -> Any:
     """Return a primitive that runs the innermost loop of a matrix product, for one strip.
 
@@ -175,13 +178,16 @@ def make_microkernel(
     strides. Tokens are `token_stride` apart. The loop is unrolled by `unroll` terms, which are
     `term_stride` apart, and each iteration starts `iteration_stride` after the previous one.
 
+    If the primitive's `uses_pairs` is true, both operands hold a pair of bfloat16 in each slot, and
+    a term is the sum of the two products.
+
     Every sum adds its terms in the same order, so a logit does not depend on its place in a tile.
     The loop also prefetches memory for the caller: it starts at `prefetch_address`, and advances
-    by `prefetch_step` bytes in each iteration.
+    by `prefetch_step` bytes for every `UNROLL` terms.
     """
 
-    @primitive(VOID(ARRAY, ARRAY, ARRAY, INTEGER, INTEGER, INTEGER, INTEGER))
-    def microkernel(
+    def emit_strip(
+        emit_multiply_add: Callable[..., IrValue],
         builder: IrBuilder,
         out: IrValue,
         scalars: IrValue,
@@ -200,11 +206,14 @@ def make_microkernel(
                 builder.store(F32_VECTOR(None), sums[panel, token])  # None stands for zeros.
 
         with cgutils.for_range(builder, builder.sdiv(depth, I64(unroll))) as loop:
-            address = builder.add(prefetch_address, builder.mul(loop.index, prefetch_step))
-            prefetch(builder, address)
-            if panels < STRIP_PANELS:
-                # If this panel is the only one in its block, a step is more than one cache line.
-                prefetch(builder, builder.add(address, I64(CACHE_LINE_BYTES)))
+            first_share = builder.mul(loop.index, I64(unroll // UNROLL))
+            for share in range(unroll // UNROLL):
+                distance = builder.mul(builder.add(first_share, I64(share)), prefetch_step)
+                address = builder.add(prefetch_address, distance)
+                prefetch(builder, address)
+                if panels < STRIP_PANELS:
+                    # If this panel is the only one in its block, a step is over one cache line.
+                    prefetch(builder, builder.add(address, I64(CACHE_LINE_BYTES)))
             first_scalar = builder.gep(scalars, [builder.mul(loop.index, I64(iteration_stride))])
             for step in range(unroll):
                 term = builder.add(builder.mul(loop.index, I64(unroll)), I64(step))
@@ -226,13 +235,22 @@ def make_microkernel(
             total = builder.fadd(load(builder, out, offset), builder.load(sum_pointer))
             store(builder, out, offset, total)
 
+    @primitive(VOID(ARRAY, ARRAY, ARRAY, INTEGER, INTEGER, BOOLEAN, INTEGER, INTEGER))
+    def microkernel(builder: IrBuilder, *arguments: IrValue) -> None:
+        *operands, uses_pairs, prefetch_address, prefetch_step = arguments
+        operands += [prefetch_address, prefetch_step]
+        # The sums need nearly every register. Inlined beside other loops, some would be spilled.
+        with builder.if_else(uses_pairs) as (with_pairs, with_float32):
+            with with_pairs:
+                emit_out_of_line(builder, partial(emit_strip, multiply_add_pairs), operands)
+            with with_float32:
+                emit_out_of_line(builder, partial(emit_strip, multiply_add), operands)
+
     return microkernel
 
 
 _multiply_strip = make_microkernel(STRIP_PANELS)
 _multiply_one_panel = make_microkernel(1)
-_multiply_strip_of_pairs = make_microkernel(STRIP_PANELS, emit_multiply_add=multiply_add_pairs)
-_multiply_one_panel_of_pairs = make_microkernel(1, emit_multiply_add=multiply_add_pairs)
 
 
 # Copying the operands
@@ -269,9 +287,7 @@ def slots_per_row(head: RawHead) -> int:
 @kernel_helper
 def pack_bfloat16_pair(first: Any, second: Any) -> Any:
     """Return a slot that holds two float32 values as bfloat16. They must need no rounding."""
-    low_half = (float_to_bits(first) >> 16) & 0xFFFF
-    high_half = float_to_bits(second) & ~0xFFFF
-    return float_from_bits(high_half | low_half)
+    return get_lane(pack_pairs(broadcast(first), broadcast(second)), 0)
 
 
 @kernel_helper

@@ -19,6 +19,7 @@ import numpy as np
 from .arithmetic import read_normaliser
 from .compiling import kernel, kernel_helper
 from .layout import (
+    BFLOAT16,
     FLOAT32,
     LANES,
     RADIX_BITS,
@@ -221,12 +222,15 @@ def sort_rows(
         top_logprobs = logprobs[row, 1:]
         output_normaliser = read_normaliser(output_normalisers, row)
 
-        # Half-precision logits need only two passes of the radix sort, so they gain nothing from
-        # the bucket sort. A log_total of NaN shows that the row may hold NaN.
+        # The radix sort takes any row, but two other sorts are faster for the rows that suit them.
         largest_logit, _, own_log_total = read_normaliser(normalisers, row)
+        may_hold_nan = math.isnan(own_log_total)
         is_sorted = False
-        if dtype_code == FLOAT32 and not math.isnan(own_log_total):
+        if dtype_code == FLOAT32 and not may_hold_nan:
             is_sorted = _try_bucket_sort(logits, largest_logit, scratch)
+        elif dtype_code == BFLOAT16 and not may_hold_nan and len(logits) >= _MIN_COUNTED_TOKENS:
+            _counting_sort(logits, scratch)
+            is_sorted = True
 
         if is_sorted:
             maximum, inverse_temperature, log_total = output_normaliser
@@ -299,6 +303,48 @@ def _histogram_index(key: int, digit: int) -> int:
     all_digits = unsigned_logit << 1
     digit_value = (all_digits >> (digit * RADIX_BITS)) & (_RADIX - 1)
     return digit * _RADIX + digit_value
+
+
+_BFLOAT16_VALUES = 1 << 16
+# With fewer tokens, the histogram would cost more than it saves, and would not fit in the scratch.
+_MIN_COUNTED_TOKENS = _BFLOAT16_VALUES // 2
+
+
+@kernel_helper
+def _counting_sort(logits: Float32Array, scratch: SortScratch) -> None:
+    """Sort bfloat16 logits in one counting pass, with a bucket for each value of that dtype.
+
+    The row must hold no NaN. The result is laid out as that of `_try_bucket_sort`.
+    """
+    vocab = len(logits)
+    sorted_ids = scratch.as_uint32[:vocab]
+    buckets = scratch.as_uint32[vocab : 2 * vocab]
+    histogram = scratch.as_uint32[2 * vocab : 2 * vocab + _BFLOAT16_VALUES]
+    for token in range(vocab):
+        # A key's top 16 bits hold all of a bfloat16 logit, as a signed number.
+        buckets[token] = (_make_key(logits[token], token) >> 48) + _BFLOAT16_VALUES // 2
+
+    for bucket in range(_BFLOAT16_VALUES):
+        histogram[bucket] = 0
+    for token in range(vocab):
+        histogram[np.uint64(buckets[token])] += 1
+    _counts_to_positions(histogram)
+    for token in range(vocab):
+        index = np.uint64(buckets[token])
+        position = histogram[index]
+        histogram[index] = position + 1
+        sorted_ids[np.uint64(position)] = token
+
+    # The histogram now says where each bucket ends. All the logits of a bucket are equal.
+    sorted_logits = scratch.as_float32[vocab : 2 * vocab]  # This reuses the memory of `buckets`.
+    start = np.uint64(0)
+    for bucket in range(_BFLOAT16_VALUES):
+        end = np.uint64(histogram[bucket])
+        if end > start:
+            logit = logits[np.uint64(sorted_ids[start])] + np.float32(0)  # -0 becomes 0.
+            for i in range(start, end):
+                sorted_logits[i] = logit
+            start = end
 
 
 # A bucket's number has two digits of this many bits, which makes about a million buckets.

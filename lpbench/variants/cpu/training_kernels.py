@@ -1,8 +1,9 @@
 """The training kernels on CPU that compute logits, softmax sums and the logits' gradients.
 
-Each works on one block of rows and one span of the vocabulary. All threads run the same kernel at
-once, and take tiles of tokens or panels of rows from a shared counter. No result depends on which
-thread computed it. `layout.py` defines block, span, tile and panel.
+`sweep_forward` and `sweep_backward` take one block of rows through the spans of the vocabulary. All
+threads run the same kernel at once, and `tasks.py` gives each its tiles of tokens or panels of
+rows. No result depends on which thread computed it. `layout.py` defines block, span, tile and
+panel.
 
 A row's *chosen* tokens are those whose logprobs the caller asked for, and its *anchor* is the first
 chosen token that is not ignored. The softmax's sums omit the anchor so that 1 - p stays accurate
@@ -38,14 +39,22 @@ from .layout import (
     Float32Array,
     Float64Array,
     GradientTarget,
+    HiddenGradientSums,
+    InvariantSums,
     RawHead,
     RawMatrix,
     TrainingBlock,
     TrainingWorkspace,
     VocabSpan,
+    VocabSpans,
 )
 from .projection import finish_logits, multiply_in_panels
-from .training_products import add_to_weight_gradient
+from .tasks import first_task, next_task
+from .training_products import (
+    add_to_hidden_gradient,
+    add_to_weight_gradient,
+    rescale_hidden_gradient,
+)
 from .vectors import (
     Vector,
     broadcast,
@@ -55,7 +64,6 @@ from .vectors import (
     multiply_add,
     store,
     sum_lanes,
-    take_next,
     where_less,
 )
 
@@ -67,7 +75,31 @@ _MIN_EXPONENT = -69.0
 
 
 @kernel
-def compute_span_logits(
+def sweep_forward(
+    workspace: TrainingWorkspace,
+    head: RawHead,
+    block: TrainingBlock,
+    spans: VocabSpans,
+    saved_logits: RawMatrix,
+    sums: BlockSums,
+    invariant_sums: InvariantSums,
+    direction: HiddenGradientSums,
+) -> None:
+    """Add the spans to a block's `sums`, and to `invariant_sums` and `direction` unless empty."""
+    for index in range(len(spans.boundaries) - 1):
+        span = _span_at(spans, index)
+        _compute_span_logits(workspace, head, block, span, saved_logits)
+        if len(invariant_sums.maxima):
+            # This must run before `_add_span_to_sums` removes the anchors from the span.
+            maxima, totals = invariant_sums.maxima[index], invariant_sums.totals[index]
+            _sum_span_invariantly(workspace, block, span, maxima, totals)
+        _add_span_to_sums(workspace, head, block, span, sums, direction)
+        if len(direction.values):
+            add_to_hidden_gradient(workspace, head, block.rows, span, direction)
+
+
+@kernel_helper
+def _compute_span_logits(
     workspace: TrainingWorkspace,
     head: RawHead,
     block: TrainingBlock,
@@ -76,8 +108,10 @@ def compute_span_logits(
 ) -> None:
     """Fill `span.values` with logits, and also `saved_logits` [panel, token * lane] if given."""
     panels = ceil_div(block.rows, LANES)
-    tile_start = take_next(workspace.counter_address) * TILE_TOKENS
-    while tile_start < span.token_count:
+    tiles = ceil_div(span.token_count, TILE_TOKENS)
+    tile = first_task(workspace.queue, tiles)
+    while tile < tiles:
+        tile_start = tile * TILE_TOKENS
         first_token = span.first_token + tile_start
         token_count = min(TILE_TOKENS, span.token_count - tile_start)
         _compute_tile_logits(workspace, head, block, first_token, token_count)
@@ -88,33 +122,38 @@ def compute_span_logits(
                     logits = load(workspace.tile, panel * TILE_PANEL_STRIDE + token * LANES)
                     address = address_of(saved_logits, panel, (first_token + token) * LANES)
                     write_vector(address, saved_logits.dtype_code, logits)
-        tile_start = take_next(workspace.counter_address) * TILE_TOKENS
+        tile = next_task(workspace.queue, tiles)
 
 
-@kernel
-def add_span_to_sums(
+@kernel_helper
+def _add_span_to_sums(
     workspace: TrainingWorkspace,
     head: RawHead,
     block: TrainingBlock,
     span: VocabSpan,
     sums: BlockSums,
-    stores_terms: bool,
+    direction: HiddenGradientSums,
 ) -> None:
     """Add the logits in `span.values` to the block's running `sums`.
 
-    With `stores_terms`, each logit is then replaced by its term of the sum of exponentials, times
-    the derivative of the soft cap. `add_to_hidden_gradient` multiplies the terms by the weights.
+    Unless `direction` is empty, it is rescaled as the sums are, and each logit is replaced by its
+    term of the sum of exponentials, times the derivative of the soft cap. `add_to_hidden_gradient`
+    then adds those terms times the weights to `direction`.
     """
-    first_row = take_next(workspace.counter_address) * LANES
-    while first_row < block.rows:
-        panel = first_row // LANES
+    panels = ceil_div(block.rows, LANES)
+    panel = first_task(workspace.queue, panels)
+    while panel < panels:
+        first_row = panel * LANES
         logits = span.values[panel * span.panel_stride :]  # [token, lane]
         _record_chosen_and_remove_anchors(logits, block, first_row, span, sums)
 
         maxima = load(sums.maxima, first_row)
         for offset in range(0, span.token_count * LANES, LANES):
             maxima = maximum(maxima, load(logits, offset))
-        _rescale_sums(sums, block, first_row, maxima)
+        _rescale_sums(sums, block, first_row, maxima, workspace.scratch)
+        if len(direction.values):
+            factors = load(workspace.scratch, 0)
+            rescale_hidden_gradient(direction, head.width, block.rows, panel, factors)
 
         # Each tile is summed by itself in float32, because short sums lose less to rounding.
         inverse_temperatures = load(block.inverse_temperatures, first_row)
@@ -127,7 +166,7 @@ def add_span_to_sums(
                 term, exponent = _exp_and_exponent((logit - maxima) * inverse_temperatures)
                 totals = totals + term
                 weighted_totals = multiply_add(term, exponent, weighted_totals)
-                if stores_terms:
+                if len(direction.values):
                     if head.softcap:
                         # A term of 0 must stay 0: the derivative at the anchor's -inf is infinite.
                         with_derivative = term * _softcap_derivative(head, logit)
@@ -136,7 +175,7 @@ def add_span_to_sums(
             for lane in range(LANES):
                 sums.totals[first_row + lane] += get_lane(totals, lane)
                 sums.weighted_totals[first_row + lane] += get_lane(weighted_totals, lane)
-        first_row = take_next(workspace.counter_address) * LANES
+        panel = next_task(workspace.queue, panels)
 
 
 @kernel_helper
@@ -157,9 +196,9 @@ def _record_chosen_and_remove_anchors(
 
 @kernel_helper
 def _rescale_sums(
-    sums: BlockSums, block: TrainingBlock, first_row: int, new_maxima: Vector
+    sums: BlockSums, block: TrainingBlock, first_row: int, new_maxima: Vector, factors: Float32Array
 ) -> None:
-    """Make one panel's sums relative to `new_maxima`, and record each row's rescale factor."""
+    """Make one panel's sums relative to `new_maxima`, and put the rows' `factors` in that array."""
     for lane in range(LANES):
         row = first_row + lane
         change = np.float64(sums.maxima[row]) - get_lane(new_maxima, lane)
@@ -168,15 +207,15 @@ def _rescale_sums(
         factor = math.exp(shift) if shift > _MIN_EXPONENT else 0.0
         sums.weighted_totals[row] = factor * (sums.weighted_totals[row] + shift * sums.totals[row])
         sums.totals[row] *= factor
-        sums.rescale_factors[row] = factor
+        factors[lane] = factor
     store(sums.maxima, first_row, new_maxima)
 
 
 # Forward with `batch_invariant`
 
 
-@kernel
-def sum_span_invariantly(
+@kernel_helper
+def _sum_span_invariantly(
     workspace: TrainingWorkspace,
     block: TrainingBlock,
     span: VocabSpan,
@@ -188,9 +227,10 @@ def sum_span_invariantly(
     The sum runs tile by tile and includes the anchor, exactly as `prompt_logprobs` sums a part of
     the vocabulary, so the two operations give the same bits.
     """
-    first_row = take_next(workspace.counter_address) * LANES
-    while first_row < block.rows:
-        panel = first_row // LANES
+    panels = ceil_div(block.rows, LANES)
+    panel = first_task(workspace.queue, panels)
+    while panel < panels:
+        first_row = panel * LANES
         for tile_start in range(0, span.token_count, TILE_TOKENS):
             logits = span.values[panel * span.panel_stride + tile_start * LANES :]
             token_count = min(TILE_TOKENS, span.token_count - tile_start)
@@ -206,7 +246,7 @@ def sum_span_invariantly(
                 maxima,
                 totals,
             )
-        first_row = take_next(workspace.counter_address) * LANES
+        panel = next_task(workspace.queue, panels)
 
 
 @kernel
@@ -228,7 +268,38 @@ def write_invariant_entropy(
 
 
 @kernel
-def compute_span_gradients(
+def sweep_backward(
+    workspace: TrainingWorkspace,
+    head: RawHead,
+    block: TrainingBlock,
+    spans: VocabSpans,
+    saved_logits: RawMatrix,
+    terms: BlockGradientTerms,
+    weight_target: GradientTarget,
+    bias_target: GradientTarget,
+    hidden_sums: HiddenGradientSums,
+) -> None:
+    """Add a block's terms for the spans to each of the three gradients that is needed."""
+    for index in range(len(spans.boundaries) - 1):
+        span = _span_at(spans, index)
+        target_row = span.first_token - spans.boundaries[0]
+        _compute_span_gradients(
+            workspace,
+            head,
+            block,
+            span,
+            saved_logits,
+            terms,
+            weight_target,
+            bias_target,
+            target_row,
+        )
+        if len(hidden_sums.values):
+            add_to_hidden_gradient(workspace, head, block.rows, span, hidden_sums)
+
+
+@kernel_helper
+def _compute_span_gradients(
     workspace: TrainingWorkspace,
     head: RawHead,
     block: TrainingBlock,
@@ -237,16 +308,19 @@ def compute_span_gradients(
     terms: BlockGradientTerms,
     weight_target: GradientTarget,
     bias_target: GradientTarget,
+    first_target_row: int,
 ) -> None:
     """Compute the gradients of a span's logits, and add them into those of the weight and the bias.
 
     The logits are read from `saved_logits` if it is given, and otherwise computed again. Their
     gradients are also left in `span.values`, unless that is empty because the hidden states need no
-    gradient.
+    gradient. The span's first token is row `first_target_row` of the targets.
     """
     panels = ceil_div(block.rows, LANES)
-    tile_start = take_next(workspace.counter_address) * TILE_TOKENS
-    while tile_start < span.token_count:
+    tiles = ceil_div(span.token_count, TILE_TOKENS)
+    tile = first_task(workspace.queue, tiles)
+    while tile < tiles:
+        tile_start = tile * TILE_TOKENS
         first_token = span.first_token + tile_start
         token_count = min(TILE_TOKENS, span.token_count - tile_start)
         if not saved_logits.address:
@@ -270,13 +344,12 @@ def compute_span_gradients(
 
         if len(span.values):
             _copy_tile_to_span(workspace.tile, panels, tile_start, token_count, span)
-        if weight_target.out.address:
-            add_to_weight_gradient(
-                workspace, block, head.width, tile_start, token_count, weight_target
-            )
+        target_row = first_target_row + tile_start
         if bias_target.out.address:
-            _add_to_bias_gradient(workspace.tile, panels, tile_start, token_count, bias_target)
-        tile_start = take_next(workspace.counter_address) * TILE_TOKENS
+            _add_to_bias_gradient(workspace.tile, panels, target_row, token_count, bias_target)
+        if weight_target.out.address:  # This comes last, since it may overwrite the tile.
+            add_to_weight_gradient(workspace, head, block, target_row, token_count, weight_target)
+        tile = next_task(workspace.queue, tiles)
 
 
 @kernel_helper
@@ -329,7 +402,7 @@ def _replace_logits_by_gradients(
 
 @kernel_helper
 def _add_to_bias_gradient(
-    tile: Float32Array, panels: int, tile_start: int, token_count: int, target: GradientTarget
+    tile: Float32Array, panels: int, target_row: int, token_count: int, target: GradientTarget
 ) -> None:
     """Sum a tile of the logits' gradients over its rows, and add that to the bias's gradient."""
     for token in range(token_count):
@@ -337,13 +410,20 @@ def _add_to_bias_gradient(
         for panel in range(panels):
             totals = totals + load(tile, panel * TILE_PANEL_STRIDE + token * LANES)
         gradient = sum_lanes(totals)
-        span_token = tile_start + token
+        row = target_row + token
         if target.previous.address:
-            gradient += read_element(target.previous, span_token, 0)
-        write_element(address_of(target.out, span_token, 0), target.out.dtype_code, gradient)
+            gradient += read_element(target.previous, row, 0)
+        write_element(address_of(target.out, row, 0), target.out.dtype_code, gradient)
 
 
 # Helpers for both passes
+
+
+@kernel_helper
+def _span_at(spans: VocabSpans, index: int) -> VocabSpan:
+    first_token = spans.boundaries[index]
+    token_count = spans.boundaries[index + 1] - first_token
+    return VocabSpan(first_token, token_count, spans.values, spans.panel_stride)
 
 
 @kernel_helper
@@ -372,7 +452,7 @@ def _copy_tile_to_span(
     tile: Float32Array, panels: int, tile_start: int, token_count: int, span: VocabSpan
 ) -> None:
     """Copy a tile to `span.values`, where it starts at the span's token number `tile_start`."""
-    # `add_to_hidden_gradient` sums over tokens in a loop that is unrolled by `UNROLL`, which is 2.
+    # In float32, `add_to_hidden_gradient` sums over tokens in a loop that is unrolled by 2.
     # So an odd number of tokens is padded with one token of zeros. With an even number,
     # `last_token` is a real token, and the copy below overwrites its zeros.
     last_token = round_up(token_count, UNROLL) - 1

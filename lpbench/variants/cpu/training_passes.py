@@ -1,14 +1,14 @@
 """The forward and backward passes of training on CPU, as Python loops that launch kernels.
 
-Both passes visit every pair of a block of rows and a span of the vocabulary, and for each pair they
-run a few kernels from `training_kernels.py` and `training_products.py` on all threads. `layout.py`
-defines block and span, and `training_kernels.py` defines a row's chosen tokens and its anchor.
+Both passes visit every pair of a block of rows and a span of the vocabulary, with kernels from
+`training_kernels.py` that run on all threads. `layout.py` defines block and span, and
+`training_kernels.py` defines a row's chosen tokens and its anchor.
 
 The code works with numpy and not torch, so that torch's thread pool stays idle and does not compete
 with the kernels' threads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,29 +21,28 @@ from .arithmetic import compute_normalisers, logits_to_logprobs
 from .buffers import TrainingBuffers, request_huge_pages
 from .layout import (
     LANES,
+    MAX_LARGE_TERMS,
     NO_MATRIX,
+    NO_TICKET,
+    TILE_TOKENS,
     BlockGradientTerms,
     BlockSums,
     Float32Array,
     GradientTarget,
+    HiddenGradientSums,
+    InvariantSums,
     RawMatrix,
+    RemainderList,
+    TaskQueue,
     TrainingBlock,
     TrainingWorkspace,
-    VocabSpan,
+    VocabSpans,
     raw_matrix,
 )
 from .projection import raw_head
 from .threads import ThreadPool
-from .training_kernels import (
-    add_span_to_sums,
-    compute_span_gradients,
-    compute_span_logits,
-    sum_span_invariantly,
-    write_invariant_entropy,
-)
-from .training_products import add_to_hidden_gradient, pack_block, write_hidden_gradient
-
-_NO_RESCALING = np.empty(0, np.float32)
+from .training_kernels import sweep_backward, sweep_forward, write_invariant_entropy
+from .training_products import pack_block_by_column, pack_block_by_row, write_hidden_gradient
 
 
 def run_forward(
@@ -60,10 +59,11 @@ def run_forward(
     to scale it. `invariant_outputs` gets the logprobs and entropies for `batch_invariant`.
     """
     request_huge_pages(saved_logits)
-    needs_direction = sums.has_direction
-    direction = buffers.hidden_gradient_sums.numpy().reshape(-1)
-    span_maxima = buffers.span_maxima.numpy()
-    span_totals = buffers.span_totals.numpy()
+    direction = HiddenGradientSums(
+        values=buffers.hidden_gradient_sums.numpy().reshape(-1),
+        magnitudes=np.empty(buffers.block_rows, np.float32),
+    )
+    invariant_sums = InvariantSums(buffers.span_maxima.numpy(), buffers.span_totals.numpy())
     with ThreadPool(buffers.threads) as pool:
         runner = _KernelRunner(batch, buffers, pool)
         head = runner.head
@@ -71,21 +71,20 @@ def run_forward(
             block = runner.make_block(rows)
             runner.pack_hidden(block)
             block_sums = _start_block_sums(sums, rows)
-            block_logits = _saved_logits_of_block(saved_logits, rows)
-            direction.fill(0)
-            span_maxima.fill(LOWEST_FLOAT32)
-            span_totals.fill(0)
-
-            for span_index, span in enumerate(runner.vocab_spans()):
-                runner.run(compute_span_logits, head, block, span, block_logits)
-                if invariant_outputs is not None:
-                    # This must run before `add_span_to_sums` removes the anchors from the span.
-                    maxima, totals = span_maxima[span_index], span_totals[span_index]
-                    runner.run(sum_span_invariantly, block, span, maxima, totals)
-                runner.run(add_span_to_sums, head, block, span, block_sums, needs_direction)
-                if needs_direction:
-                    factors = block_sums.rescale_factors
-                    runner.run(add_to_hidden_gradient, head, block.rows, span, factors, direction)
+            direction.values.fill(0)
+            direction.magnitudes.fill(0)
+            invariant_sums.maxima.fill(LOWEST_FLOAT32)
+            invariant_sums.totals.fill(0)
+            runner.run(
+                sweep_forward,
+                head,
+                block,
+                runner.vocab_spans(slice(0, batch.head.vocab)),
+                _saved_logits_of_block(saved_logits, rows),
+                block_sums,
+                invariant_sums,
+                direction,
+            )
 
             sums.maximum.numpy()[rows] = block_sums.maxima[: block.rows]
             sums.total.numpy()[rows] = block_sums.totals[: block.rows]
@@ -93,10 +92,10 @@ def run_forward(
             if invariant_outputs is not None:
                 logprobs, entropy = (output.numpy()[rows] for output in invariant_outputs)
                 _write_invariant_outputs(block, block_sums, buffers, logprobs, entropy)
-            if needs_direction:
+            if sums.has_direction:
                 row_indices = np.arange(rows.start, rows.stop)
                 out = raw_matrix(sums.direction)
-                runner.run(write_hidden_gradient, direction, head.width, row_indices, out)
+                runner.run(write_hidden_gradient, direction.values, head.width, row_indices, out)
 
 
 def run_backward(
@@ -115,35 +114,36 @@ def run_backward(
     """
     if out.weight is not None:
         request_huge_pages(out.weight)
-    hidden_sums = buffers.hidden_gradient_sums.numpy()  # It has an entry for each block.
-    hidden_sums.fill(0)
+    hidden_values = buffers.hidden_gradient_sums.numpy()  # It has an entry for each block, or none.
+    hidden_values.fill(0)
     with ThreadPool(buffers.threads) as pool:
         runner = _KernelRunner(batch, buffers, pool)
         head = runner.head
         block_count = len(runner.row_slices)
-        for span in runner.vocab_spans():
+        if out.hidden is None:
+            hidden_values = np.empty((block_count, 0), np.float32)
+        magnitudes = np.zeros((block_count, buffers.block_rows), np.float32)
+        # A single block has no other to take turns with, so it sweeps all the spans at once.
+        vocab = batch.head.vocab
+        for tokens in spans(vocab, buffers.span_tokens if block_count > 1 else vocab):
             for block_index, rows in enumerate(runner.row_slices):
                 block = runner.make_block(rows)
-                # The buffers hold one block's hidden states, so a single block is packed only once.
-                if block_count > 1 or span.first_token == 0:
-                    runner.pack_hidden(block)
+                runner.pack_hidden(block)
                 runner.run(
-                    compute_span_gradients,
+                    sweep_backward,
                     head,
                     block,
-                    span,
+                    runner.vocab_spans(tokens),
                     _saved_logits_of_block(saved_logits, rows),
                     _gradient_terms_of_block(coefficients, rows),
-                    _target(out.weight, accumulators.weight, span, block_index, block_count),
-                    _target(out.bias, accumulators.bias, span, block_index, block_count),
+                    _target(out.weight, accumulators.weight, tokens, block_index, block_count),
+                    _target(out.bias, accumulators.bias, tokens, block_index, block_count),
+                    HiddenGradientSums(hidden_values[block_index], magnitudes[block_index]),
                 )
-                if out.hidden is not None:
-                    sums = hidden_sums[block_index]
-                    runner.run(add_to_hidden_gradient, head, block.rows, span, _NO_RESCALING, sums)
 
         if out.hidden is not None:
             hidden_gradient = raw_matrix(out.hidden)
-            for rows, sums in zip(runner.row_slices, hidden_sums, strict=True):
+            for rows, sums in zip(runner.row_slices, hidden_values, strict=True):
                 row_indices = runner.row_indices[rows]
                 runner.run(write_hidden_gradient, sums, head.width, row_indices, hidden_gradient)
 
@@ -168,21 +168,10 @@ class _KernelRunner:
         # results. Uninitialised padding could hold denormals, which are slow.
         buffers.staged_weights.numpy().fill(0)
         buffers.tiles.numpy().fill(0)
-        self._task_counter = np.zeros(1, np.int64)
-        self._workspaces = [
-            TrainingWorkspace(
-                counter_address=self._task_counter.ctypes.data,
-                staged_weights=buffers.staged_weights.numpy()[thread],
-                tile=buffers.tiles.numpy()[thread],
-                scratch=buffers.scratch.numpy()[thread],
-            )
-            for thread in range(buffers.threads)
-        ]
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Call `kernel(workspace, *arguments)` on every thread, this one included, and wait."""
-        self._task_counter[0] = 0
-        own_workspace, *other_workspaces = self._workspaces
+        own_workspace, *other_workspaces = self._make_workspaces()
         futures = [
             self._pool.submit(kernel, workspace, *arguments) for workspace in other_workspaces
         ]
@@ -204,19 +193,53 @@ class _KernelRunner:
 
     def pack_hidden(self, block: TrainingBlock) -> None:
         """Copy the block's hidden states to the buffers, in place of the previous block's."""
-        self.run(pack_block, raw_matrix(self._batch.hidden), self.head, block)
+        hidden = raw_matrix(self._batch.hidden)
+        self.run(pack_block_by_row, hidden, self.head, block)
+        if len(block.hidden_by_column):
+            self.run(pack_block_by_column, hidden, self.head, block)
 
-    def vocab_spans(self) -> Iterator[VocabSpan]:
-        """Yield the spans of the vocabulary in order. They all share one buffer of values."""
-        values = self._buffers.span_values.numpy()
+    def vocab_spans(self, tokens: slice) -> VocabSpans:
+        """Return these tokens, divided into spans."""
         span_tokens = self._buffers.span_tokens
-        for tokens in spans(self._batch.head.vocab, span_tokens):
-            yield VocabSpan(
-                first_token=tokens.start,
-                token_count=tokens.stop - tokens.start,
-                values=values,
-                panel_stride=span_tokens * LANES,
+        boundaries = [*range(tokens.start, tokens.stop, span_tokens), tokens.stop]
+        return VocabSpans(
+            boundaries=np.array(boundaries, np.int64),
+            values=self._buffers.span_values.numpy(),
+            panel_stride=span_tokens * LANES,
+        )
+
+    def _make_workspaces(self) -> list[TrainingWorkspace]:
+        """Return a workspace for each thread, with a queue from which no task has been taken."""
+        buffers = self._buffers
+        tickets_drawn = np.zeros(1, np.int64)
+        tasks_finished = np.zeros(1, np.int64)
+        return [
+            TrainingWorkspace(
+                queue=TaskQueue(
+                    threads=buffers.threads,
+                    tickets_drawn=tickets_drawn,
+                    tasks_finished=tasks_finished,
+                    ticket=np.full(1, NO_TICKET, np.int64),
+                    earlier_tasks=np.zeros(1, np.int64),
+                ),
+                staged_weights=staged_weights,
+                remainders=_remainder_list(staged_weights),
+                tile=tile,
+                scratch=scratch,
             )
+            for staged_weights, tile, scratch in zip(
+                buffers.staged_weights.numpy(),
+                buffers.tiles.numpy(),
+                buffers.scratch.numpy(),
+                strict=True,
+            )
+        ]
+
+
+def _remainder_list(memory: Float32Array) -> RemainderList:
+    """Return a list in `memory`, with room for the large terms of all of a tile's tokens."""
+    factors, slots, tokens = memory[: 3 * MAX_LARGE_TERMS * TILE_TOKENS].reshape(3, -1)
+    return RemainderList(factors, slots.view(np.int32), tokens.view(np.int32))
 
 
 def _start_block_sums(sums: SoftmaxSums, rows: slice) -> BlockSums:
@@ -227,7 +250,6 @@ def _start_block_sums(sums: SoftmaxSums, rows: slice) -> BlockSums:
         totals=np.zeros(len(maxima)),
         weighted_totals=np.zeros(len(maxima)),
         chosen_logits=sums.chosen.numpy()[rows],
-        rescale_factors=np.empty_like(maxima),
     )
 
 
@@ -238,7 +260,7 @@ def _write_invariant_outputs(
     logprobs: Float32Array,
     entropy: Float32Array,
 ) -> None:
-    """Fill a block's `logprobs` and `entropy` from the sums of `sum_span_invariantly`."""
+    """Fill a block's `logprobs` and `entropy` from the sums of each span."""
     normalisers = np.empty((block.rows, 3))
     compute_normalisers(
         buffers.span_maxima.numpy(),
@@ -268,14 +290,14 @@ def _gradient_terms_of_block(coefficients: GradientCoefficients, rows: slice) ->
 def _target(
     gradient: Tensor | None,
     accumulator: Tensor | None,
-    span: VocabSpan,
+    tokens: slice,
     block_index: int,
     block_count: int,
 ) -> GradientTarget:
-    """Return where a block reads the earlier blocks' sum for a span, and writes the new sum."""
+    """Return where a block reads the earlier blocks' sum for the tokens, and writes its own."""
     if gradient is None:
         return GradientTarget(previous=NO_MATRIX, out=NO_MATRIX)
-    final_sum = _matrix_from_row(gradient, span.first_token)
+    final_sum = _matrix_from_row(gradient, tokens.start)
     running_sum = final_sum if accumulator is None else raw_matrix(accumulator)
     return GradientTarget(
         previous=NO_MATRIX if block_index == 0 else running_sum,

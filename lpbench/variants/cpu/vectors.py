@@ -10,6 +10,7 @@ with the builder, as in `load(builder, data, index)`.
 
 import operator
 import platform
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -81,6 +82,7 @@ VECTOR = _NumbaVectorType()
 ARRAY = types.float32[::1]
 INTEGER = types.int64
 FLOAT = types.float32
+BOOLEAN = types.boolean
 VOID = types.void
 
 
@@ -113,10 +115,25 @@ def primitive(signature: Any, implements: Any = None) -> Callable[[Callable[...,
     return register
 
 
-def _call_intrinsic(
+def emit_out_of_line(
+    builder: IrBuilder, emit: Callable[..., None], operands: list[IrValue]
+) -> None:
+    """Emit `emit(builder, *operands)` as a function that LLVM will not inline, and a call to it."""
+    function_type = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    name = builder.module.get_unique_name("out_of_line")
+    function = ir.Function(builder.module, function_type, name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    inner_builder = ir.IRBuilder(function.append_basic_block())
+    emit(inner_builder, *function.args)
+    inner_builder.ret_void()
+    builder.call(function, operands)
+
+
+def _call_function(
     builder: IrBuilder, name: str, result_type: IrType, *operands: IrValue
 ) -> IrValue:
-    """Emit a call to the built-in LLVM function of that name."""
+    """Emit a call to the function of that name, which is built into LLVM or the system."""
     function_type = ir.FunctionType(result_type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, function_type, name)
     return builder.call(function, operands)
@@ -174,20 +191,21 @@ primitive(VECTOR(VECTOR, VECTOR), implements=operator.truediv)(ir.IRBuilder.fdiv
 @primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def multiply_add(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
     """Return `x * y + z`, in one instruction if the CPU has it."""
-    return _call_intrinsic(builder, f"llvm.fmuladd.v{LANES}f32", F32_VECTOR, x, y, z)
+    return _call_function(builder, f"llvm.fmuladd.v{LANES}f32", F32_VECTOR, x, y, z)
 
 
+@primitive(VECTOR(VECTOR, VECTOR, VECTOR))
 def multiply_add_pairs(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
-    """Emit `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
+    """Return `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
 
-    The sum is in float32. Only other primitives call this. Without `HAS_FAST_BFLOAT16_PAIRS` it
-    takes two steps, which gains nothing but lets the tests run the kernels for pairs anywhere.
+    The sum is in float32. Without `HAS_FAST_BFLOAT16_PAIRS` this takes two steps, which gains
+    nothing but lets the tests run the kernels for pairs anywhere.
     """
     x_pairs = builder.bitcast(x, I32_VECTOR)
     y_pairs = builder.bitcast(y, I32_VECTOR)
     if HAS_FAST_BFLOAT16_PAIRS:
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        return _call_intrinsic(builder, name, F32_VECTOR, z, x_pairs, y_pairs)
+        return _call_function(builder, name, F32_VECTOR, z, x_pairs, y_pairs)
 
     def first_of(pairs: IrValue) -> IrValue:
         return builder.bitcast(builder.shl(pairs, _int_constant(16)), F32_VECTOR)
@@ -213,13 +231,13 @@ def sum_lanes(builder: IrBuilder, x: IrValue) -> IrValue:
 @primitive(VECTOR(VECTOR))
 def absolute(builder: IrBuilder, x: IrValue) -> IrValue:
     """Return the absolute value of each lane."""
-    return _call_intrinsic(builder, f"llvm.fabs.v{LANES}f32", F32_VECTOR, x)
+    return _call_function(builder, f"llvm.fabs.v{LANES}f32", F32_VECTOR, x)
 
 
 @primitive(VECTOR(VECTOR, VECTOR))
 def copysign(builder: IrBuilder, magnitude: IrValue, sign: IrValue) -> IrValue:
     """Return `magnitude` with the sign of `sign` in each lane."""
-    return _call_intrinsic(builder, f"llvm.copysign.v{LANES}f32", F32_VECTOR, magnitude, sign)
+    return _call_function(builder, f"llvm.copysign.v{LANES}f32", F32_VECTOR, magnitude, sign)
 
 
 @primitive(VECTOR(VECTOR, VECTOR, VECTOR, VECTOR))
@@ -300,6 +318,14 @@ def round_to_bfloat16(builder: IrBuilder, x: IrValue) -> IrValue:
     rounded_bits = builder.and_(builder.add(bits, increment), _int_constant(~0xFFFF))
     is_nan = builder.fcmp_unordered("uno", x, x)
     return builder.select(is_nan, x, builder.bitcast(rounded_bits, F32_VECTOR))
+
+
+@primitive(VECTOR(VECTOR, VECTOR))
+def pack_pairs(builder: IrBuilder, first: IrValue, second: IrValue) -> IrValue:
+    """Put two values into each lane as a pair of bfloat16. They must need no rounding."""
+    low_halves = builder.lshr(builder.bitcast(first, I32_VECTOR), _int_constant(16))
+    high_halves = builder.and_(builder.bitcast(second, I32_VECTOR), _int_constant(~0xFFFF))
+    return builder.bitcast(builder.or_(low_halves, high_halves), F32_VECTOR)
 
 
 def _bfloat16_to_float32(builder: IrBuilder, half_bits: IrValue) -> IrValue:
@@ -403,7 +429,19 @@ def take_next(builder: IrBuilder, counter_address: IrValue) -> IrValue:
     Threads divide numbered tasks this way: each number goes to exactly one of them.
     """
     pointer = builder.inttoptr(counter_address, I64.as_pointer())
-    return builder.atomic_rmw("add", pointer, I64(1), "monotonic")
+    return builder.atomic_rmw("add", pointer, I64(1), "acq_rel")
+
+
+@primitive(INTEGER(INTEGER))
+def read_counter(builder: IrBuilder, counter_address: IrValue) -> IrValue:
+    """Return a shared counter. What a thread wrote before it added to it can then be read too."""
+    return builder.load_atomic(builder.inttoptr(counter_address, I64.as_pointer()), "acquire", 8)
+
+
+@primitive(VOID())
+def yield_processor(builder: IrBuilder) -> None:
+    """Let the system run another thread, if one is waiting for this core."""
+    _call_function(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
 
 
 @primitive(VOID(INTEGER))
@@ -413,6 +451,6 @@ def prefetch(builder: IrBuilder, address: IrValue) -> None:
     for_reading = I32(0)
     into_l2 = I32(2)
     as_data = I32(1)
-    _call_intrinsic(
+    _call_function(
         builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, as_data
     )

@@ -89,12 +89,13 @@ def _needs_gradient(tensor: Tensor | None) -> bool:
 
 def _compile_cpu_kernels() -> None:
     """Make numba compile the CPU kernels, by running forward and backward on a tiny input."""
-    hidden = torch.ones(2, 8, requires_grad=True)
+    # A trained head in bfloat16 needs every kernel that any other head does.
+    hidden = torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True)
     token_ids = torch.zeros(2, dtype=torch.int64)
-    head = Head(torch.ones(64, 8))
+    head = Head(torch.ones(64, 8, dtype=torch.bfloat16, requires_grad=True))
     with torch.enable_grad():
         logprobs, _ = fused(hidden, head, token_ids, 1.0, entropy=True, batch_invariant=True)
-        torch.autograd.grad(logprobs.sum(), hidden)
+        torch.autograd.grad(logprobs.sum(), [hidden, head.weight])
 
 
 @declare(
