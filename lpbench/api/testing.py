@@ -29,7 +29,7 @@ from ..suite.contracts import CONTRACTS, PROMPT, TRAINING, Contract, parse_opera
 from ..suite.specs import VariantSpec, parse_precision
 from ..variants.contract import check_shapes, check_tokens, resolve_k
 from ..variants.head import Head
-from ..variants.temperature import flat_temperature
+from ..variants.temperature import flat_temperature, is_one
 from ..variants.training.rows import IGNORED
 from .arguments import cast_for_autocast, prepare_training_ids
 from .matmul_precision import full_precision_matmul, operand_roundoff
@@ -80,15 +80,15 @@ def assert_equivalent(
             `token_logprobs`.
         takes: "hidden", or "logits" if the function takes the logits in place of `hidden, head`.
         outputs: The results that `actual` gives, such as `["logprobs"]`. The default is all of
-        them. precision: The dtype whose accuracy the results must reach, "input" for the inputs'
-        own,
+            them.
+        precision: The dtype whose accuracy the results must reach, "input" for the inputs' own,
             or "tf32" for float32 whose matrix products may read their operands as TF32.
         exact: Whether `actual` either rounds its logits as `Head.logits` does or keeps them in
             float32. Give False if it does neither, to check it against looser bounds.
         mutates_input: Whether the function may overwrite its inputs.
         **options: Keywords for the function. In training, `temperature`, `entropy` and
             `ignore_index` instead describe the inputs, as they do for `token_logprobs`, except that
-            `ignore_index` is -100 by default.
+            `ignore_index` is -100 by default. A prompt is checked only at temperature 1.
 
     Raises:
         AssertionError: If a result or a gradient has the wrong values, shape or dtype, or if the
@@ -176,6 +176,11 @@ def _prepare_inputs(
     inputs = Inputs(flat_hidden, head, token_ids.reshape(len(flat_hidden), *ids_per_row_shape))
     if contract is PROMPT:
         check_tokens(inputs.token_ids, head.vocab)
+        if not is_one(options.get("temperature", 1)):
+            raise InputError(
+                "a prompt is checked at temperature 1; leave temperature out, or give "
+                'operation="training" to check the scored logprobs at another'
+            )
     elif k:
         raise InputError("training has no k; leave it out")
     elif torch.is_inference_mode_enabled():

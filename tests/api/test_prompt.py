@@ -151,3 +151,11 @@ def test_every_export_loads_and_none_is_loaded_by_the_import():
     assert all(callable(getattr(lpbench, name)) for name in lpbench.__all__)
     script = "import sys, lpbench.cli.gate, lpbench.pytest_plugin; print('torch' in sys.modules)"
     assert finish(python("-c", script)).out == "False\n"
+
+
+@pytest.mark.parametrize("temperature", [0.6, torch.tensor(2.0)])
+def test_assert_equivalent_refuses_a_temperature_that_its_reference_would_ignore(temperature):
+    head = Head(torch.ones(int(TOKENS.max()) + 1, HIDDEN.shape[-1]))
+    assert_equivalent("fused", HIDDEN, head, TOKENS, temperature=1.0)
+    with pytest.raises(ValueError, match="checked at temperature 1"):
+        assert_equivalent("fused", HIDDEN, head, TOKENS, temperature=temperature)
