@@ -181,7 +181,9 @@ def test_noisy_jobs_are_sampled_for_long_enough_to_be_judged():
         pytest.param(2, 30, USUAL_SAMPLING, id="a short allowance"),
     ],
 )
-def test_sampling_is_long_only_if_the_samples_of_all_pairs_fit_in_the_time_left(job_count, allowance_seconds, sampling):
+def test_sampling_is_long_only_if_the_samples_of_all_pairs_fit_in_the_time_left(
+    job_count, allowance_seconds, sampling
+):
     generator = random.Random(0)
 
     def script(side, rows):  # The slowdown equals the limit, so it is hard to decide.

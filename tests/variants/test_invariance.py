@@ -101,6 +101,14 @@ def test_it_passes_every_edge_case(operation, dtype):
         check_edge_case(variant, edge, dtype, "cpu")
 
 
+def test_training_and_serving_agree_on_a_vocab_that_takes_several_sweeps():
+    inputs = generate_inputs(Case(30_001, 8, 20, 0, values="full"), "cpu")
+    arguments = inputs.hidden, inputs.head, inputs.token_ids
+    served = prompt_logprobs(*arguments, **INVARIANT)
+    assert token_logprobs(*arguments, **INVARIANT).logprobs.equal(served.logprobs[:, 0])
+    assert_equivalent("fused", *arguments, operation="training", entropy=True, **INVARIANT)
+
+
 def test_ignored_neighbours_and_a_memory_budget_change_nothing():
     inputs = generate_inputs(Case(3079, 96, 40, 0, values="full"), "cpu")
     hidden, head = inputs.hidden.requires_grad_(), inputs.head

@@ -130,7 +130,7 @@ def test_fused_on_random_shapes(seed):
 
 @pytest.mark.parametrize(
     ("vocab", "width", "rows"),
-    [(1, 1, 1), (94, 17, 15), (97, 97, 17), (515, 300, 33), (3075, 40, 64), (3075, 9, 1041)],
+    [(1, 1, 1), (94, 17, 15), (97, 97, 17), (515, 300, 33), (25_001, 40, 64), (3075, 9, 1041)],
 )
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])

@@ -1,8 +1,8 @@
 """Allocation of the working memory for a call to `fused` on CPU.
 
-All of it comes from torch, and the kernels allocate nothing. Running these functions on `meta`
-tensors therefore predicts the peak. `layout.py` defines block, panel, tile, part and span, and its
-named tuples describe what the buffers of the same names hold.
+Apart from a few numbers for each row, it all comes from torch, and the kernels allocate nothing.
+Running these functions on `meta` tensors therefore predicts the peak. `layout.py` defines block,
+panel, tile, part and span, and its named tuples describe what the buffers of the same names hold.
 """
 
 import ctypes
@@ -109,7 +109,8 @@ def allocate_prompt_buffers(
     block_rows = min(rows, MAX_PROMPT_BLOCK_ROWS, panels_that_fit * LANES)
     padded_rows = round_up(block_rows, LANES)
 
-    # The radix sort needs two arrays of keys, and a histogram for each of its three digits.
+    # The radix sort needs two arrays of keys, and a histogram for each of its three digits. The
+    # bucket sort and the counting sort use the same memory.
     sort_scratch_size = 2 * vocab + 3 * 2**RADIX_BITS if sorts_whole_rows else 0
     torch_products_size = TORCH_MM_TOKENS * block_rows if uses_torch_mm else 0
 

@@ -58,7 +58,8 @@ def _remainders(terms: Vector) -> tuple[Vector, int]:
     """Return what rounding would drop from each term, and a bit for each lane where it is not 0."""
     differences = terms - round_to_bfloat16(terms)
     zeros = broadcast(0.0)
-    # An infinite term has a difference of NaN, and needs no remainder.
+    # An infinite term needs no remainder. Its difference is NaN, which `mask_of_greater` would take
+    # for greater, so it is replaced with 0.
     magnitudes = where_less(zeros, absolute(differences), absolute(differences), zeros)
     return differences, mask_of_greater(magnitudes, zeros)
 

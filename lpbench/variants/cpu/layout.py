@@ -55,7 +55,9 @@ GROUP_PANEL_STRIDE = GROUP_COLUMNS * LANES
 # The weight's gradient is computed this many columns at a time, so that they stay in L2.
 WEIGHT_GRADIENT_COLUMNS = 4 * GROUP_COLUMNS
 # A term of a gradient is *large* if its magnitude, times this number, exceeds the sum of all the
-# terms' magnitudes. So a sum has at most this many large terms.
+# terms' magnitudes. So a token has at most this many large rows in a block, which bounds the size
+# of a `RemainderList`. A row's sum over tokens is known only up to the current span, so a row may
+# have this many large tokens in each span.
 MAX_LARGE_TERMS = 8
 CACHE_LINE_BYTES = 64
 
@@ -120,7 +122,9 @@ class RawHead(NamedTuple):
     # bfloat16 values in the place of each float32.
     uses_bfloat16_pairs: bool
     rounds_gradients: bool  # If true, training rounds the logits' gradient to bfloat16.
-    uses_gradient_pairs: bool  # This is true if both of the above are.
+    # If true, the two products that give the gradients work on pairs too. That needs both
+    # `uses_bfloat16_pairs` and `rounds_gradients`.
+    uses_gradient_pairs: bool
 
 
 # What prompt logprobs use
@@ -236,7 +240,8 @@ class TrainingWorkspace(NamedTuple):
 
     queue: TaskQueue
     staged_weights: Float32Array  # weights copied for a matrix product
-    remainders: RemainderList  # This shares the memory of `staged_weights`.
+    # This shares the memory of `staged_weights`, which is free once a tile's logits are computed.
+    remainders: RemainderList
     tile: Float32Array  # [panel, token, lane]
     scratch: Float32Array  # Each kernel has its own use for this.
 

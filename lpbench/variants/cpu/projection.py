@@ -163,9 +163,9 @@ def make_microkernel(
     panels: int,
     *,
     token_stride: int = CHUNK_COLUMNS,
-    unroll: int = UNROLL,
     term_stride: int = 1,
-    iteration_stride: int = UNROLL,
+    run_stride: int = LANES,
+    max_prefetch_step: int = CACHE_LINE_BYTES,
 ) -> Any:
     """Return a primitive that runs the innermost loop of a matrix product, for one strip.
 
@@ -175,15 +175,16 @@ def make_microkernel(
 
     In the projection, `scalars` are weights and `vectors` are hidden states. The products in
     `training_products.py` pass other matrices, so the layout of `scalars` is given by three
-    strides. Tokens are `token_stride` apart. The loop is unrolled by `unroll` terms, which are
-    `term_stride` apart, and each iteration starts `iteration_stride` after the previous one.
+    strides. Tokens are `token_stride` apart. Terms come in runs of `LANES`, which start
+    `run_stride` apart, and the terms of a run are `term_stride` apart.
 
     If the primitive's `uses_pairs` is true, both operands hold a pair of bfloat16 in each slot, and
     a term is the sum of the two products.
 
     Every sum adds its terms in the same order, so a logit does not depend on its place in a tile.
     The loop also prefetches memory for the caller: it starts at `prefetch_address`, and advances
-    by `prefetch_step` bytes for every `UNROLL` terms.
+    by `prefetch_step` bytes for every `UNROLL` terms. It skips no cache line as long as that step
+    is at most `max_prefetch_step`.
     """
 
     def emit_strip(
@@ -205,18 +206,17 @@ def make_microkernel(
                 sums[panel, token] = cgutils.alloca_once(builder, F32_VECTOR)
                 builder.store(F32_VECTOR(None), sums[panel, token])  # None stands for zeros.
 
-        with cgutils.for_range(builder, builder.sdiv(depth, I64(unroll))) as loop:
-            first_share = builder.mul(loop.index, I64(unroll // UNROLL))
-            for share in range(unroll // UNROLL):
-                distance = builder.mul(builder.add(first_share, I64(share)), prefetch_step)
-                address = builder.add(prefetch_address, distance)
-                prefetch(builder, address)
-                if panels < STRIP_PANELS:
-                    # If this panel is the only one in its block, a step is over one cache line.
-                    prefetch(builder, builder.add(address, I64(CACHE_LINE_BYTES)))
-            first_scalar = builder.gep(scalars, [builder.mul(loop.index, I64(iteration_stride))])
-            for step in range(unroll):
-                term = builder.add(builder.mul(loop.index, I64(unroll)), I64(step))
+        # If this loop is unrolled much further, LLVM loads scalars too early and must spill them.
+        with cgutils.for_range(builder, builder.sdiv(depth, I64(UNROLL))) as loop:
+            address = builder.add(prefetch_address, builder.mul(loop.index, prefetch_step))
+            for line_offset in range(0, max_prefetch_step, CACHE_LINE_BYTES):
+                prefetch(builder, builder.add(address, I64(line_offset)))
+            first_term = builder.mul(loop.index, I64(UNROLL))
+            run_offset = builder.mul(builder.udiv(first_term, I64(LANES)), I64(run_stride))
+            offset_in_run = builder.mul(builder.urem(first_term, I64(LANES)), I64(term_stride))
+            first_scalar = builder.gep(scalars, [builder.add(run_offset, offset_in_run)])
+            for step in range(UNROLL):
+                term = builder.add(first_term, I64(step))
                 term_offset = builder.mul(term, I64(LANES))
                 panel_vectors = []
                 for panel in range(panels):
@@ -249,8 +249,10 @@ def make_microkernel(
     return microkernel
 
 
-_multiply_strip = make_microkernel(STRIP_PANELS)
-_multiply_one_panel = make_microkernel(1)
+# The step is this long in a block of so few rows that each weight is used only once.
+_MAX_PREFETCH_STEP = UNROLL * STRIP_TOKENS * _SLOT_BYTES
+_multiply_strip = make_microkernel(STRIP_PANELS, max_prefetch_step=_MAX_PREFETCH_STEP)
+_multiply_one_panel = make_microkernel(1, max_prefetch_step=_MAX_PREFETCH_STEP)
 
 
 # Copying the operands

@@ -11,6 +11,10 @@ Threads draw *tickets* from a shared counter, which numbers the tasks of all ste
 thread waits only for tasks with earlier tickets, and a running thread holds each of those. So
 nothing waits for a thread that starts late, or never.
 
+That holds only if every thread runs the same steps with the same counts. A task must not raise or
+leave its loop, or the other threads would wait for it for ever. Code between the loops waits for
+nothing, so it must not read what a task writes.
+
 Steps take a few milliseconds each, so waking the threads from Python for each one would be slow.
 """
 
@@ -21,7 +25,10 @@ from .vectors import read_counter, take_next, yield_processor
 
 @kernel_helper
 def first_task(queue: TaskQueue, task_count: int) -> int:
-    """Return the number of a task of this step, or `task_count` if none is left for this thread."""
+    """Return the number of a task of this step, or `task_count` if none is left for this thread.
+
+    Before it returns a task, it waits until every task of the earlier steps has finished.
+    """
     if queue.ticket[0] == NO_TICKET:
         queue.ticket[0] = take_next(queue.tickets_drawn.ctypes.data)
     earlier_tasks = queue.earlier_tasks[0]

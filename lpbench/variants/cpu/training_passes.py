@@ -44,6 +44,9 @@ from .threads import ThreadPool
 from .training_kernels import sweep_backward, sweep_forward, write_invariant_entropy
 from .training_products import pack_block_by_column, pack_block_by_row, write_hidden_gradient
 
+# Python handles Ctrl-C only between kernels, so one kernel sweeps no more than this many spans.
+_SPANS_PER_SWEEP = 8
+
 
 def run_forward(
     batch: TrainingBatch,
@@ -63,7 +66,7 @@ def run_forward(
         values=buffers.hidden_gradient_sums.numpy().reshape(-1),
         magnitudes=np.empty(buffers.block_rows, np.float32),
     )
-    invariant_sums = InvariantSums(buffers.span_maxima.numpy(), buffers.span_totals.numpy())
+    span_maxima, span_totals = buffers.span_maxima.numpy(), buffers.span_totals.numpy()
     with ThreadPool(buffers.threads) as pool:
         runner = _KernelRunner(batch, buffers, pool)
         head = runner.head
@@ -73,18 +76,20 @@ def run_forward(
             block_sums = _start_block_sums(sums, rows)
             direction.values.fill(0)
             direction.magnitudes.fill(0)
-            invariant_sums.maxima.fill(LOWEST_FLOAT32)
-            invariant_sums.totals.fill(0)
-            runner.run(
-                sweep_forward,
-                head,
-                block,
-                runner.vocab_spans(slice(0, batch.head.vocab)),
-                _saved_logits_of_block(saved_logits, rows),
-                block_sums,
-                invariant_sums,
-                direction,
-            )
+            span_maxima.fill(LOWEST_FLOAT32)
+            span_totals.fill(0)
+            for tokens in spans(batch.head.vocab, _SPANS_PER_SWEEP * buffers.span_tokens):
+                first_span = tokens.start // buffers.span_tokens
+                runner.run(
+                    sweep_forward,
+                    head,
+                    block,
+                    runner.vocab_spans(tokens),
+                    _saved_logits_of_block(saved_logits, rows),
+                    block_sums,
+                    InvariantSums(span_maxima[first_span:], span_totals[first_span:]),
+                    direction,
+                )
 
             sums.maximum.numpy()[rows] = block_sums.maxima[: block.rows]
             sums.total.numpy()[rows] = block_sums.totals[: block.rows]
@@ -123,9 +128,9 @@ def run_backward(
         if out.hidden is None:
             hidden_values = np.empty((block_count, 0), np.float32)
         magnitudes = np.zeros((block_count, buffers.block_rows), np.float32)
-        # A single block has no other to take turns with, so it sweeps all the spans at once.
-        vocab = batch.head.vocab
-        for tokens in spans(vocab, buffers.span_tokens if block_count > 1 else vocab):
+        # A single block has no other to take turns with, so it sweeps several spans at once.
+        spans_per_sweep = _SPANS_PER_SWEEP if block_count == 1 else 1
+        for tokens in spans(batch.head.vocab, spans_per_sweep * buffers.span_tokens):
             for block_index, rows in enumerate(runner.row_slices):
                 block = runner.make_block(rows)
                 runner.pack_hidden(block)

@@ -135,11 +135,7 @@ def _slots_per_column(head: RawHead, block: TrainingBlock) -> int:
 # The sums run over rows. The microkernel's scalars are a tile of G, and the lanes of its vectors
 # are columns of the hidden states.
 _multiply_strip_over_rows = make_microkernel(
-    STRIP_PANELS,
-    token_stride=LANES,
-    unroll=LANES,
-    term_stride=1,
-    iteration_stride=TILE_PANEL_STRIDE,
+    STRIP_PANELS, token_stride=LANES, run_stride=TILE_PANEL_STRIDE
 )
 
 
@@ -258,10 +254,10 @@ _STAGED_SLOTS = 256
 # The sums run over tokens. The microkernel's scalars are the staged weights, [slot, column], with
 # columns in the role of its tokens. Its vectors are G.
 _multiply_strip_over_tokens = make_microkernel(
-    STRIP_PANELS, token_stride=1, term_stride=GROUP_COLUMNS, iteration_stride=UNROLL * GROUP_COLUMNS
+    STRIP_PANELS, token_stride=1, term_stride=GROUP_COLUMNS, run_stride=LANES * GROUP_COLUMNS
 )
 _multiply_one_panel_over_tokens = make_microkernel(
-    1, token_stride=1, term_stride=GROUP_COLUMNS, iteration_stride=UNROLL * GROUP_COLUMNS
+    1, token_stride=1, term_stride=GROUP_COLUMNS, run_stride=LANES * GROUP_COLUMNS
 )
 _STRIP_COLUMNS = STRIP_TOKENS
 

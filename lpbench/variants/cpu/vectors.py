@@ -198,8 +198,9 @@ def multiply_add(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrVa
 def multiply_add_pairs(builder: IrBuilder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
     """Return `x[0] * y[0] + x[1] * y[1] + z`, where each lane of `x` and `y` holds two bfloat16.
 
-    The sum is in float32. Without `HAS_FAST_BFLOAT16_PAIRS` this takes two steps, which gains
-    nothing but lets the tests run the kernels for pairs anywhere.
+    The sum is in float32, and the CPU's instruction treats denormals as 0. Without
+    `HAS_FAST_BFLOAT16_PAIRS` this takes two steps, which gains nothing but lets the tests run the
+    kernels for pairs anywhere.
     """
     x_pairs = builder.bitcast(x, I32_VECTOR)
     y_pairs = builder.bitcast(y, I32_VECTOR)
