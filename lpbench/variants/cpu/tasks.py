@@ -18,9 +18,35 @@ nothing, so it must not read what a task writes.
 Steps take a few milliseconds each, so waking the threads from Python for each one would be slow.
 """
 
+import numpy as np
+
 from .compiling import kernel_helper
 from .layout import NO_TICKET, TaskQueue
 from .vectors import read_counter, take_next, yield_processor
+
+
+def make_queues(threads: int) -> list[TaskQueue]:
+    """Return a queue for each thread. They must all be reset before each launch of a kernel."""
+    tickets_drawn = np.empty(1, np.int64)
+    tasks_finished = np.empty(1, np.int64)
+    return [
+        TaskQueue(
+            threads=threads,
+            tickets_drawn=tickets_drawn,
+            tasks_finished=tasks_finished,
+            ticket=np.empty(1, np.int64),
+            earlier_tasks=np.empty(1, np.int64),
+        )
+        for _ in range(threads)
+    ]
+
+
+def reset_queue(queue: TaskQueue) -> None:
+    """Go back to the first task of the first step. No thread may be running a kernel."""
+    queue.tickets_drawn[0] = 0
+    queue.tasks_finished[0] = 0
+    queue.ticket[0] = NO_TICKET
+    queue.earlier_tasks[0] = 0
 
 
 @kernel_helper

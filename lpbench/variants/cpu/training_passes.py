@@ -23,7 +23,6 @@ from .layout import (
     LANES,
     MAX_LARGE_TERMS,
     NO_MATRIX,
-    NO_TICKET,
     TILE_TOKENS,
     BlockGradientTerms,
     BlockSums,
@@ -33,13 +32,13 @@ from .layout import (
     InvariantSums,
     RawMatrix,
     RemainderList,
-    TaskQueue,
     TrainingBlock,
     TrainingWorkspace,
     VocabSpans,
     raw_matrix,
 )
 from .projection import raw_head
+from .tasks import make_queues, reset_queue
 from .threads import ThreadPool
 from .training_kernels import sweep_backward, sweep_forward, write_invariant_entropy
 from .training_products import pack_block_by_column, pack_block_by_row, write_hidden_gradient
@@ -74,6 +73,7 @@ def run_forward(
             block = runner.make_block(rows)
             runner.pack_hidden(block)
             block_sums = _start_block_sums(sums, rows)
+            block_logits = _saved_logits_of_block(saved_logits, rows)
             direction.values.fill(0)
             direction.magnitudes.fill(0)
             span_maxima.fill(LOWEST_FLOAT32)
@@ -85,7 +85,7 @@ def run_forward(
                     head,
                     block,
                     runner.vocab_spans(tokens),
-                    _saved_logits_of_block(saved_logits, rows),
+                    block_logits,
                     block_sums,
                     InvariantSums(span_maxima[first_span:], span_totals[first_span:]),
                     direction,
@@ -133,7 +133,9 @@ def run_backward(
         for tokens in spans(batch.head.vocab, spans_per_sweep * buffers.span_tokens):
             for block_index, rows in enumerate(runner.row_slices):
                 block = runner.make_block(rows)
-                runner.pack_hidden(block)
+                # The buffers hold one block's hidden states, so a single block is packed only once.
+                if block_count > 1 or tokens.start == 0:
+                    runner.pack_hidden(block)
                 runner.run(
                     sweep_backward,
                     head,
@@ -173,10 +175,13 @@ class _KernelRunner:
         # results. Uninitialised padding could hold denormals, which are slow.
         buffers.staged_weights.numpy().fill(0)
         buffers.tiles.numpy().fill(0)
+        self._workspaces = _make_workspaces(buffers)
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         """Call `kernel(workspace, *arguments)` on every thread, this one included, and wait."""
-        own_workspace, *other_workspaces = self._make_workspaces()
+        for workspace in self._workspaces:
+            reset_queue(workspace.queue)
+        own_workspace, *other_workspaces = self._workspaces
         futures = [
             self._pool.submit(kernel, workspace, *arguments) for workspace in other_workspaces
         ]
@@ -213,32 +218,19 @@ class _KernelRunner:
             panel_stride=span_tokens * LANES,
         )
 
-    def _make_workspaces(self) -> list[TrainingWorkspace]:
-        """Return a workspace for each thread, with a queue from which no task has been taken."""
-        buffers = self._buffers
-        tickets_drawn = np.zeros(1, np.int64)
-        tasks_finished = np.zeros(1, np.int64)
-        return [
-            TrainingWorkspace(
-                queue=TaskQueue(
-                    threads=buffers.threads,
-                    tickets_drawn=tickets_drawn,
-                    tasks_finished=tasks_finished,
-                    ticket=np.full(1, NO_TICKET, np.int64),
-                    earlier_tasks=np.zeros(1, np.int64),
-                ),
-                staged_weights=staged_weights,
-                remainders=_remainder_list(staged_weights),
-                tile=tile,
-                scratch=scratch,
-            )
-            for staged_weights, tile, scratch in zip(
-                buffers.staged_weights.numpy(),
-                buffers.tiles.numpy(),
-                buffers.scratch.numpy(),
-                strict=True,
-            )
-        ]
+
+def _make_workspaces(buffers: TrainingBuffers) -> list[TrainingWorkspace]:
+    """Return a workspace for each thread."""
+    return [
+        TrainingWorkspace(queue, staged_weights, _remainder_list(staged_weights), tile, scratch)
+        for queue, staged_weights, tile, scratch in zip(
+            make_queues(buffers.threads),
+            buffers.staged_weights.numpy(),
+            buffers.tiles.numpy(),
+            buffers.scratch.numpy(),
+            strict=True,
+        )
+    ]
 
 
 def _remainder_list(memory: Float32Array) -> RemainderList:
