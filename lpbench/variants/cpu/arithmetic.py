@@ -11,7 +11,16 @@ import numpy as np
 from ..scoring import LOWEST_FLOAT32
 from . import layout, vectors
 from .compiling import kernel, kernel_helper
-from .layout import BFLOAT16, FLOAT16, FLOAT32, LANES, Float32Array, Float64Array, RawMatrix
+from .layout import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    GROUP_PANEL_STRIDE,
+    LANES,
+    Float32Array,
+    Float64Array,
+    RawMatrix,
+)
 from .vectors import (
     FLOAT16_MISSING_BITS,
     Vector,
@@ -70,6 +79,12 @@ def read_broadcast(address: int, dtype_code: int) -> Vector:
 def address_of(matrix: RawMatrix, row: int, column: int) -> int:
     """Return the address of `matrix[row, column]`."""
     return matrix.address + row * matrix.row_stride_bytes + column * matrix.column_stride_bytes
+
+
+@kernel_helper
+def hidden_sums_offset(group: int, panel: int, panels: int) -> int:
+    """Return where a group's panel starts in `HiddenGradientSums.values`."""
+    return (group * panels + panel) * GROUP_PANEL_STRIDE
 
 
 @kernel_helper

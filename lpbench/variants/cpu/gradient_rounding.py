@@ -11,11 +11,10 @@ The weight's gradient sums over rows, so it pairs rows. The hidden states' gradi
 tokens, so it pairs tokens.
 """
 
-from .arithmetic import ceil_div, read_element, round_up
+from .arithmetic import ceil_div, hidden_sums_offset, read_element, round_up
 from .compiling import kernel_helper
 from .layout import (
     GROUP_COLUMNS,
-    GROUP_PANEL_STRIDE,
     LANES,
     MAX_LARGE_TERMS,
     TILE_PANEL_STRIDE,
@@ -190,7 +189,7 @@ def _add_remainders_times_weights(
             remainder = get_lane(remainders, lane)
             for column in range(head.width):
                 group, group_column = divmod(column, GROUP_COLUMNS)
-                offset = (group * panels + panel) * GROUP_PANEL_STRIDE + group_column * LANES
+                offset = hidden_sums_offset(group, panel, panels) + group_column * LANES
                 weight = read_element(head.weight, span.first_token + token, column)
                 sums[offset + lane] += remainder * weight
 

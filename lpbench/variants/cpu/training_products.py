@@ -16,6 +16,7 @@ from .arithmetic import (
     ceil_div,
     copy_to_float32,
     element_bytes,
+    hidden_sums_offset,
     read_element,
     read_vector,
     round_up,
@@ -270,7 +271,7 @@ def rescale_hidden_gradient(
     store(sums.magnitudes, panel * LANES, load(sums.magnitudes, panel * LANES) * factors)
     panels = ceil_div(rows, LANES)
     for group in range(ceil_div(width, GROUP_COLUMNS)):
-        start = (group * panels + panel) * GROUP_PANEL_STRIDE
+        start = hidden_sums_offset(group, panel, panels)
         for offset in range(start, start + GROUP_PANEL_STRIDE, LANES):
             store(sums.values, offset, load(sums.values, offset) * factors)
 
@@ -292,7 +293,7 @@ def add_to_hidden_gradient(
     groups = ceil_div(head.width, GROUP_COLUMNS)
     group = first_task(workspace.queue, groups)
     while group < groups:
-        group_sums = sums.values[group * panels * GROUP_PANEL_STRIDE :]
+        group_sums = sums.values[hidden_sums_offset(group, 0, panels) :]
         first_column = group * GROUP_COLUMNS
         column_count = min(GROUP_COLUMNS, head.width - first_column)
         for start in range(0, span.token_count, staged_tokens):
@@ -435,7 +436,7 @@ def write_hidden_gradient(
     while panel < panels:
         for lane in range(min(LANES, rows - panel * LANES)):
             for group in range(ceil_div(width, GROUP_COLUMNS)):
-                row_sums = sums[(group * panels + panel) * GROUP_PANEL_STRIDE + lane :]
+                row_sums = sums[hidden_sums_offset(group, panel, panels) + lane :]
                 for column in range(GROUP_COLUMNS):
                     row_values[group * GROUP_COLUMNS + column] = row_sums[column * LANES]
             _write_row(row_values, LANES, width, NO_MATRIX, out, row_indices[panel * LANES + lane])
